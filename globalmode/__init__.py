@@ -1,0 +1,44 @@
+"""Run PyTorch code written for one device data-parallel, unchanged.
+
+Names load on first use, so that `globalmode rewrite` never pays for importing torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from globalmode import sbp as sbp
+from globalmode.errors import GlobalModeError as GlobalModeError
+from globalmode.errors import LayoutError as LayoutError
+from globalmode.errors import PlacementError as PlacementError
+from globalmode.errors import RankMismatchError as RankMismatchError
+
+if TYPE_CHECKING:
+    from globalmode.comm.tracing import trace as trace
+    from globalmode.comm.world import placement as placement
+    from globalmode.comm.world import rank as rank
+    from globalmode.comm.world import world_size as world_size
+    from globalmode.layouts import Placement as Placement
+    from globalmode.rules.rule import Rule as Rule
+
+_HOMES = {
+    "Placement": "layouts",
+    "Rule": "rules.rule",
+    "placement": "comm.world",
+    "rank": "comm.world",
+    "trace": "comm.tracing",
+    "world_size": "comm.world",
+}
+
+__all__ = ["GlobalModeError", "LayoutError", "PlacementError", "RankMismatchError", "sbp"]
+__all__ += list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'globalmode' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"globalmode.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -1,0 +1,1 @@
+"""Talking to the other ranks, and keeping a record of it."""

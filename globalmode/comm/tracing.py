@@ -1,0 +1,114 @@
+"""Recording what this rank sent, what fell back to gathering, and how much arithmetic was split."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from globalmode.comm.source import Source, caller
+
+
+@dataclass(frozen=True)
+class Collective:
+    """One step of communication, as this rank saw it."""
+
+    name: str
+    detail: str
+    bytes_sent: int
+    source: Source
+
+    def __str__(self) -> str:
+        return f"{self.source}: {self.name} {self.detail}, {self.bytes_sent} bytes sent"
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """An op that had no rule, and so ran whole on every rank."""
+
+    op: str
+    source: Source
+
+    def __str__(self) -> str:
+        return f"{self.source}: {self.op} has no layout rule and ran on gathered inputs"
+
+
+@dataclass(frozen=True)
+class Work:
+    """Heavy arithmetic: what one process would do, this rank's part, and whether it was shared out."""
+
+    flops: int
+    own_flops: int
+    is_split: bool
+    source: Source
+
+
+class Listener(Protocol):
+    def add(self, event: Collective | Fallback | Work) -> None: ...
+
+
+listeners: list[Listener] = []
+"""Who is recording. Hot paths test this before they work out an event."""
+
+
+@dataclass(eq=False)
+class Trace:
+    """What `trace()` saw on this rank."""
+
+    collectives: list[Collective] = field(default_factory=list)
+    fallbacks: list[Fallback] = field(default_factory=list)
+    flops: int = 0
+    own_flops: int = 0
+    split_flops: int = 0
+
+    @property
+    def bytes_sent(self) -> int:
+        return sum(collective.bytes_sent for collective in self.collectives)
+
+    @property
+    def split_fraction(self) -> float:
+        """The share of convolution, matmul and attention arithmetic that was split among ranks."""
+        return self.split_flops / self.flops if self.flops else 0.0
+
+    def add(self, event: Collective | Fallback | Work) -> None:
+        if isinstance(event, Collective):
+            self.collectives.append(event)
+        elif isinstance(event, Fallback):
+            self.fallbacks.append(event)
+        else:
+            self.flops += event.flops
+            self.own_flops += event.own_flops
+            self.split_flops += event.flops * event.is_split
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, [*self.collectives, *self.fallbacks])) or "no collectives, no fallbacks"
+
+
+@contextmanager
+def trace() -> Iterator[Trace]:
+    """Record this rank's collectives, fallbacks and arithmetic, each with its source line."""
+    log = Trace()
+    listeners.append(log)
+    try:
+        yield log
+    finally:
+        listeners.remove(log)
+
+
+def emit(event: Collective | Fallback | Work) -> None:
+    for listener in listeners:
+        listener.add(event)
+
+
+def record_collective(name: str, detail: str, bytes_sent: int) -> None:
+    if listeners:
+        emit(Collective(name, detail, bytes_sent, caller()))
+
+
+def record_fallback(op: str) -> None:
+    if listeners:
+        emit(Fallback(op, caller()))
+
+
+def record_work(flops: int, own_flops: int, is_split: bool) -> None:
+    if listeners:
+        emit(Work(flops, own_flops, is_split, caller()))
