@@ -62,7 +62,9 @@ class Rule:
         spans = [len(shape) - len(dims) + ("..." in dims) for dims, shape in zip(self.inputs, shapes)]
         for dims, shape, span in zip(self.inputs, shapes, spans):
             if span < 0 or (span and "..." not in dims):
-                raise LayoutError(f"'{' '.join(dims)}' in {self} does not fit a tensor of shape {list(shape)}.")
+                raise LayoutError(
+                    f"'{' '.join(dims)}' in {self} does not fit a tensor of shape {list(shape)}."
+                )
         inputs = [_spell(dims, span) for dims, span in zip(self.inputs, spans)]
         outputs = [_spell(dims, max(spans, default=0)) for dims in self.outputs]
         sizes: dict[str, set[int]] = {}
@@ -73,7 +75,9 @@ class Rule:
         barred = {name for name, seen in sizes.items() if len(seen - {1}) > 1}
         barred |= {name for dims in inputs for name in dims if dims.count(name) > 1}
         inputs = [
-            tuple(WHOLE if name in barred or size == 1 < len(sizes[name]) else name for name, size in zip(*pair))
+            tuple(
+                WHOLE if name in barred or size == 1 < len(sizes[name]) else name for name, size in zip(*pair)
+            )
             for pair in zip(inputs, shapes)
         ]
         outputs = [tuple(WHOLE if name in barred else name for name in dims) for dims in outputs]
