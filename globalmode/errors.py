@@ -15,3 +15,11 @@ class LayoutError(GlobalModeError, ValueError):
 
 class RankMismatchError(GlobalModeError):
     """The ranks did not run the same program on the same values."""
+
+
+class RankLostError(GlobalModeError):
+    """Another rank ended before a collective. Its own error is the cause; this one only follows."""
+
+
+class RankTimeoutError(GlobalModeError):
+    """Another rank did not reach a collective within the time limit."""

@@ -1,0 +1,226 @@
+"""This rank's connections to the others: rounds of short messages, and transfers of any length.
+
+Every collective opens with a round, in which each rank sends one message to every other. The receive
+for it is always posted already, with room for the longest message allowed. So ranks that disagree about
+what comes next still understand each other, where gloo would abort the process over a wrong length.
+"""
+
+import contextlib
+import struct
+import threading
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import torch
+
+from globalmode import _torch
+from globalmode.comm.source import caller
+from globalmode.errors import GlobalModeError, RankLostError, RankTimeoutError
+
+Message = tuple[int, torch.Tensor]
+"""A peer, and the one-dimensional uint8 tensor that goes to it or is filled by it."""
+
+_ROUND_TAG, _TRANSFER_TAG = 0, 1
+_WIRE_HEADER = struct.Struct("<4q")  # The number of the round, then a Header.
+_LENGTH = struct.Struct("<q")
+
+
+class Header(NamedTuple):
+    """What a message of a round says before its body. The link gives the fields no meaning."""
+
+    digest: int
+    ready: int
+    length: int
+
+
+class _Mailbox:
+    """The memory of one message, seen as a tensor by gloo and as bytes by Python."""
+
+    def __init__(self, room: int) -> None:
+        self.memory = bytearray(_WIRE_HEADER.size + room)
+        with torch.inference_mode(False):
+            self.tensor = torch.frombuffer(self.memory, dtype=torch.uint8)
+            self.head = self.tensor[: _WIRE_HEADER.size]
+
+
+class Link:
+    """Gloo among all ranks, for host memory; `nccl` is a group for GPUs where every rank has its own."""
+
+    def __init__(self, gloo: Any, timeout: float) -> None:
+        self.gloo = gloo
+        self.nccl: torch.distributed.ProcessGroup | None = None
+        self.rank: int = gloo.rank()
+        self.size: int = gloo.size()
+        self.timeout = timeout
+        self.thread = threading.get_ident()
+        self.peers = [(self.rank + step) % self.size for step in range(1, self.size)]
+        self.room = max(2048, min(64 << 10, (4 << 20) // self.size))
+        """The longest body of a round's message, in bytes."""
+        self.broken: GlobalModeError | None = None
+        self.is_in_round = False
+        self._round = 0
+        self._outboxes = {peer: _Mailbox(self.room) for peer in self.peers}
+        # Two sets, since the next round's messages may arrive while this round's are being read.
+        self._inboxes = [{peer: _Mailbox(self.room) for peer in self.peers} for _ in range(2)]
+        self._sends: dict[int, _torch.Work] = {}
+        self._receives: dict[int, _torch.Work] = {}
+        self._listen()
+
+    # Rounds: post(), then collect(), then body() or unpack().
+
+    def post(self, digest: int, ready: int, bodies: Mapping[int, Sequence[torch.Tensor]]) -> None:
+        """Send this rank's message to every peer, without waiting."""
+        if self.broken is not None:
+            raise type(self.broken)(f"the ranks cannot communicate since an earlier error: {self.broken}")
+        self._round += 1
+        self.is_in_round = True
+        for peer, outbox in self._outboxes.items():
+            end = _WIRE_HEADER.size
+            for part in bodies.get(peer, ()):
+                start, end = end, end + part.numel()
+                outbox.tensor[start:end].copy_(part)
+            length = end - _WIRE_HEADER.size
+            _WIRE_HEADER.pack_into(outbox.memory, 0, self._round, digest, ready, length)
+            try:  # noqa: SIM105 (a context manager costs more than the header)
+                message = outbox.tensor[:end] if length else outbox.head
+                self._sends[peer] = self.gloo.send([message], peer, _ROUND_TAG)
+            except RuntimeError:
+                pass  # The peer has left. collect() finds its last message, or that there is none.
+
+    def absent(self) -> list[int]:
+        """The peers whose message of this round has not begun to arrive."""
+        inboxes = self._inboxes[self._round % 2]
+        return sorted(p for p in self.peers if _WIRE_HEADER.unpack_from(inboxes[p].memory)[0] != self._round)
+
+    def collect(self, only: Iterable[int] | None = None) -> dict[int, Header]:
+        """Wait for this round's messages, or `only` some peers'. Peers that are gone have no entry."""
+        inboxes = self._inboxes[self._round % 2]
+        deadline = time.monotonic() + self.timeout
+        headers = {}
+        for peer in self.peers if only is None else only:
+            if self._finished(self._receives.pop(peer, None), deadline):
+                headers[peer] = Header(*_WIRE_HEADER.unpack_from(inboxes[peer].memory)[1:])
+                self._finished(self._sends.pop(peer, None), deadline)
+            elif time.monotonic() >= deadline:
+                raise self._stalled(self.absent() or [peer], "did not arrive")
+        self._listen()
+        self.is_in_round = False
+        return headers
+
+    def body(self, peer: int) -> bytes:
+        memory = self._inboxes[self._round % 2][peer].memory
+        return bytes(memory[_WIRE_HEADER.size : _WIRE_HEADER.size + _WIRE_HEADER.unpack_from(memory)[3]])
+
+    def unpack(self, peer: int, parts: Sequence[torch.Tensor]) -> None:
+        """Fill `parts` from the body of the peer's message."""
+        inbox, end = self._inboxes[self._round % 2][peer].tensor, _WIRE_HEADER.size
+        for part in parts:
+            start, end = end, end + part.numel()
+            part.copy_(inbox[start:end])
+
+    def _listen(self) -> None:
+        for peer, inbox in self._inboxes[(self._round + 1) % 2].items():
+            if peer not in self._receives:
+                with contextlib.suppress(RuntimeError):  # The peer has left; the next round says so.
+                    self._receives[peer] = self.gloo.recv([inbox.tensor], peer, _ROUND_TAG)
+
+    # Byte strings of any length: post wrap(data) to every peer, collect(), then unwrap(data).
+
+    def wrap(self, data: bytes | None) -> dict[int, list[torch.Tensor]]:
+        """Bodies that carry the length of `data`, and `data` itself if it fits."""
+        if not data:
+            return {}
+        body = from_bytes(_LENGTH.pack(len(data)) + (data if self._fits(len(data)) else b""))
+        return {peer: [body] for peer in self.peers}
+
+    def unwrap(self, data: bytes | None, peers: Sequence[int]) -> dict[int, bytes]:
+        """What each peer wrapped, if anything. Strings too long for the round are transferred now."""
+        found: dict[int, bytes | bytearray] = {}
+        receives = []
+        for peer in peers:
+            if body := self.body(peer):
+                (length,) = _LENGTH.unpack_from(body)
+                found[peer] = body[_LENGTH.size :] if self._fits(length) else bytearray(length)
+                if not self._fits(length):
+                    receives.append((peer, torch.frombuffer(found[peer], dtype=torch.uint8)))
+        long = from_bytes(data) if data and not self._fits(len(data)) else None
+        self.transfer([] if long is None else [(peer, long) for peer in peers], receives)
+        return {peer: bytes(string) for peer, string in found.items()}
+
+    def _fits(self, length: int) -> bool:
+        return _LENGTH.size + length <= self.room
+
+    # Transfers, whose lengths a round has settled.
+
+    def transfer(self, sends: Sequence[Message], receives: Sequence[Message]) -> None:
+        """Move host memory. Messages between two ranks match in the order given."""
+        works = []
+        for start, messages in (self.gloo.recv, receives), (self.gloo.send, sends):
+            for peer, data in messages:
+                try:
+                    works.append((peer, start([data], peer, _TRANSFER_TAG)))
+                except RuntimeError:
+                    raise self.lost([peer]) from None
+        deadline = time.monotonic() + self.timeout
+        for peer, work in works:
+            if not self._finished(work, deadline):
+                if time.monotonic() >= deadline:
+                    raise self._stalled([peer], "stopped in the middle of a transfer")
+                raise self.lost([peer])
+
+    def wait(self, work: _torch.Work) -> None:
+        """Wait for one of gloo's own collectives, which does not say which peer failed it."""
+        deadline = time.monotonic() + self.timeout
+        if not self._finished(work, deadline):
+            if time.monotonic() >= deadline:
+                raise self._stalled([], "stopped in the middle of a sum")
+            raise self.lost([])
+
+    # Failures
+
+    @staticmethod
+    def _finished(work: "_torch.Work | None", deadline: float) -> bool:
+        if work is None:
+            return False
+        try:
+            # Gloo rounds down to milliseconds, and takes zero for no limit.
+            work.wait(timedelta(seconds=max(deadline - time.monotonic(), 0) + 0.01))
+        except RuntimeError:
+            return False
+        return True
+
+    def lost(self, ranks: Sequence[int], how: str = "ended or lost the connection") -> GlobalModeError:
+        self.broken = RankLostError(
+            f"rank {self.rank} cannot finish the collective at {caller()}: {named(ranks)} {how}. "
+            "The cause is in the output of the rank that ended first."
+        )
+        return self.broken
+
+    def _stalled(self, ranks: Sequence[int], how: str) -> GlobalModeError:
+        self.broken = RankTimeoutError(
+            f"rank {self.rank} timed out after {self.timeout:g} s in the collective at {caller()}: "
+            f"{named(ranks)} {how}. If that much waiting is expected, raise --timeout or GLOBALMODE_TIMEOUT."
+        )
+        return self.broken
+
+
+def named(ranks: Sequence[int]) -> str:
+    """
+    >>> named([1]), named([1, 3])
+    ('rank 1', 'ranks 1, 3')
+    """
+    if not ranks:
+        return "another rank"
+    listed = ", ".join(map(str, ranks[:8])) + (f" and {len(ranks) - 8} more" if len(ranks) > 8 else "")
+    return f"rank {listed}" if len(ranks) == 1 else f"ranks {listed}"
+
+
+def from_bytes(data: bytes) -> torch.Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """The memory of a contiguous tensor. Backends refuse some dtypes and mangle others, but not bytes."""
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
