@@ -1,0 +1,159 @@
+"""Recording a sketch of every module's inputs and outputs, and finding where two recordings part."""
+
+import os
+import pickle
+import threading
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+
+import globalmode
+from globalmode.comm.source import Source
+from globalmode.launch.check.compare import Comparer, to_numpy
+from globalmode.launch.summary import short
+from globalmode.launch.tally import users_lines
+
+BLOCKS = 64
+MOST_CALLS = 200_000
+
+
+class Sketch(NamedTuple):
+    """A tensor in bounded space: the first, least, greatest and mean value of each of a few blocks."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    values: Any
+
+
+class Call(NamedTuple):
+    name: str
+    number: int
+    source: Source | None
+    inputs: list[Sketch]
+    outputs: list[Sketch]
+
+
+class Probe:
+    """Every rank reads the tensors, since reading is collective; only the first has a real file."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._owner = os.getpid(), threading.get_ident()
+        self._names: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()
+        self._roots: Counter[str] = Counter()
+        self._calls: Counter[str] = Counter()
+        self._total = 0
+        self._inputs: dict[int, list[Sketch]] = {}
+
+    def watch(self) -> None:
+        register_module_forward_pre_hook(self._before)
+        register_module_forward_hook(self._after)
+
+    def _is_on(self) -> bool:
+        return self._total < MOST_CALLS and self._owner == (os.getpid(), threading.get_ident())
+
+    def _before(self, module: nn.Module, inputs: Any) -> None:
+        if not self._is_on():
+            return
+        if module not in self._names:
+            root = type(module).__name__
+            self._roots[root] += 1
+            prefix = root if self._roots[root] == 1 else f"{root}#{self._roots[root]}"
+            for name, each in module.named_modules(prefix=prefix):
+                self._names.setdefault(each, name if each is module else f"{name} ({type(each).__name__})")
+        self._inputs[id(module)] = _sketches(inputs)  # now, since the module may work in place
+
+    def _after(self, module: nn.Module, _: Any, outputs: Any) -> None:
+        if not self._is_on() or module not in self._names:
+            return
+        name = self._names[module]
+        self._calls[name] += 1
+        self._total += 1
+        source = next(iter(users_lines()), None)
+        inputs = self._inputs.pop(id(module), [])
+        self._file.write(pickle.dumps(Call(name, self._calls[name], source, inputs, _sketches(outputs))))
+
+
+def _sketches(value: Any) -> list[Sketch]:
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return [sketch for each in value for sketch in _sketches(each)]
+    if not isinstance(value, torch.Tensor) or value.is_meta or value.is_nested:
+        return []
+    with torch.no_grad(), globalmode.global_mode(False):
+        try:
+            flat = to_numpy(globalmode.gather(value)).reshape(-1)
+        except globalmode.GlobalModeError:
+            raise
+        except RuntimeError:  # inside vmap or a trace, a tensor has no values to read
+            return []
+    flat = (np.stack([flat.real, flat.imag], 1).reshape(-1) if np.iscomplexobj(flat) else flat).astype(float)
+    if flat.size > 4 * BLOCKS:
+        starts = np.linspace(0, flat.size, BLOCKS, endpoint=False).astype(int)
+        with np.errstate(all="ignore"):
+            least, greatest, total = (
+                each.reduceat(flat, starts) for each in (np.minimum, np.maximum, np.add)
+            )
+            flat = np.concatenate([flat[starts], least, greatest, total / np.diff(starts, append=flat.size)])
+    return [Sketch(str(value.dtype), tuple(value.shape), flat)]
+
+
+def first_difference(one: Path, many: Path, comparer: Comparer) -> tuple[int, str | None]:
+    """How many calls matched, and a description of the first one that did not."""
+    matched = 0
+    later = _read(many)
+    for a in _read(one):
+        b = next(later, None)
+        where = f" at {short(a.source)}" if a.source else ""
+        call = f"{a.name}, call {a.number}{where}"
+        if b is None or b.name != a.name:
+            return matched, f"{call}: the ranks {f'ran {b.name} instead' if b else 'never finished it'}."
+        if problem := _difference(a.outputs, b.outputs, comparer):
+            if not a.inputs:
+                cause = ""
+            elif _difference(a.inputs, b.inputs, comparer):
+                cause = " Its input already differed, so look at the code just before it."
+            else:
+                cause = " Its input was the same."
+            return matched, f"{call}: {problem}.{cause}"
+        matched += 1
+    extra = next(later, None)
+    return matched, f"{extra.name}, call {extra.number}: only the ranks ran it." if extra else None
+
+
+def _difference(one: list[Sketch], many: list[Sketch], comparer: Comparer) -> str | None:
+    layouts = [", ".join(f"{s.dtype.removeprefix('torch.')}{list(s.shape)}" for s in x) for x in (one, many)]
+    if layouts[0] != layouts[1]:
+        return f"{layouts[0] or 'no tensor'} in one process, {layouts[1] or 'no tensor'} on ranks"
+    for a, b in zip(one, many):
+        is_float = "float" in a.dtype or "complex" in a.dtype
+        # Rounding in a sum follows the size of its terms, for which the tensor's larger values stand.
+        scale = max(1.0, np.abs(a.values[np.isfinite(a.values)]).max(initial=0) / 10)
+        if (comparer if is_float else Comparer(0)).arrays(a.values / scale, b.values / scale, a.dtype):
+            with np.errstate(all="ignore"):
+                gap = np.abs(a.values - b.values)[a.values != b.values].max()
+            return f"values differ by {gap:.3g}"
+    return None
+
+
+def _outside(source: Source) -> Source:
+    return Source(source.file.removeprefix(str(root)), source.line)
+
+
+def _read(path: Path) -> Iterator[Call]:
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        while True:
+            try:
+                yield pickle.load(file)
+            except (EOFError, pickle.UnpicklingError):  # a run that failed may stop in mid-record
+                return

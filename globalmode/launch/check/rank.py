@@ -1,0 +1,84 @@
+"""What each process of a check runs: the script, in the sandbox, from a fixed random state."""
+
+import json
+import os
+import random
+import runpy
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+from globalmode.launch import rank
+from globalmode.launch.check.journal import Journal
+from globalmode.launch.job import Job
+
+SEED = 0
+
+
+def run(job: Job) -> None:
+    settings = json.loads(os.environ.pop("GLOBALMODE_CHECK"))
+    work, is_first = Path(settings["work"]), os.environ["RANK"] == "0"
+    if is_first:
+        rank.redirect(1, settings["stdout"], os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        _share_stdin(work / "stdin")
+    if settings["probe"]:
+        from globalmode.launch.check.probe import Probe
+
+        Probe(open(settings["probe"] if is_first else os.devnull, "wb", buffering=0)).watch()  # noqa: SIM115
+    _seed()
+    Journal(work).watch()
+    os.chdir(settings["cwd"])
+    os.environ["PWD"] = sys.path[0] = settings["cwd"]
+    if settings["is_reference"]:
+        # Libraries that find torchrun's variables would behave as they do not under python.
+        for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
+            del os.environ[name]
+    if settings["is_reference"] and job.device != "cpu":
+        _run_untouched(job)
+    else:
+        rank.run_script(job)
+
+
+def _run_untouched(job: Job) -> None:
+    """With no rewriting and no mode, so that a fault of theirs cannot reach both sides."""
+    sys.argv = [job.target, *job.args]
+    if job.is_module:
+        runpy.run_module(job.target, run_name="__main__", alter_sys=True)
+    else:
+        sys.path[0] = os.path.dirname(os.path.realpath(job.target))
+        runpy.run_path(job.target, run_name="__main__")
+
+
+def _seed() -> None:
+    import numpy as np
+    import torch
+
+    random.seed(SEED)
+    np.random.seed(SEED)
+    torch.manual_seed(SEED)
+    # Where an unseeded `default_rng()` gets its entropy.
+    vars(np.random.bit_generator)["randbits"] = random.Random(SEED).getrandbits
+
+
+def _share_stdin(record: Path) -> None:
+    """The first run records its input as it arrives, which may be never, and later runs read the record."""
+    if record.exists() or os.isatty(0):
+        rank.redirect(0, record if record.exists() else os.devnull, os.O_RDONLY)
+        return
+    source, copy = os.dup(0), os.open(record, os.O_WRONLY | os.O_CREAT, 0o600)
+    reading, writing = os.pipe()
+    os.dup2(reading, 0)
+
+    def relay() -> None:
+        with suppress(OSError):
+            while chunk := os.read(source, 4096):
+                os.write(copy, chunk)
+                os.write(writing, chunk)
+        os.close(writing)
+
+    threading.Thread(target=relay, daemon=True).start()
+
+
+if __name__ == "__main__":
+    rank.main(run)

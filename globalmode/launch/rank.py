@@ -1,0 +1,133 @@
+"""A rank's side of a run: join the others, run the script, and leave word of how it ended."""
+
+import ctypes
+import faulthandler
+import io
+import json
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable
+from contextlib import redirect_stderr, suppress
+from pathlib import Path
+from typing import NoReturn
+
+from globalmode.errors import RankMismatchError
+from globalmode.launch.endings import Ending, Kind, RankFiles
+from globalmode.launch.job import Cluster, Job
+from globalmode.launch.tally import Tally
+from globalmode.launch.tracebacks import format_error
+
+_PR_SET_PDEATHSIG = 1
+
+
+def run_script(job: Job) -> None:
+    from globalmode.script import runner
+
+    if job.fuse:
+        import globalmode_kernels
+
+        globalmode_kernels.fuse_all()
+    runner.run(job.target, job.args, is_module=job.is_module)
+
+
+def main(run: Callable[[Job], None] = run_script) -> NoReturn:
+    folder, rank, process = Path(sys.argv[1]), int(os.environ["RANK"]), os.getpid()
+    fields = json.loads((folder / "job.json").read_text())
+    job = Job(**fields | {"cluster": Cluster(**fields["cluster"])})
+    files = RankFiles(folder, rank)
+    _end_with_launcher()
+    if rank:
+        _redirect(0, os.devnull, os.O_RDONLY)
+        if not job.all_output:
+            _redirect(1, os.devnull, os.O_WRONLY)
+            _redirect(2, files.stderr, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    stack = os.open(files.stack, os.O_WRONLY | os.O_CREAT)
+    faulthandler.enable(stack, all_threads=False)
+    faulthandler.register(files.STACK_SIGNAL, stack, all_threads=False)
+
+    tally = Tally()
+    try:
+        _take_part(job, run, tally)
+        ending = Ending(rank, "exit", 0, time.time(), tally=tally.to_json())
+    except BaseException as error:
+        if os.getpid() != process:  # a child that the script forked
+            raise
+        ending = _ending(rank, error)
+    if os.getpid() == process:
+        files.write(ending)
+    sys.exit(ending.status)
+
+
+def _take_part(job: Job, run: Callable[[Job], None], tally: Tally) -> None:
+    # `python -m` put the working folder first, where a user's random.py would shadow Python's.
+    first = [] if sys.flags.safe_path else [sys.path.pop(0)]
+    from globalmode.comm import agreement, tracing, world
+
+    world.start()
+    sys.path[:0] = first
+    tracing.listeners.append(tally)
+    process = os.getpid()
+    try:
+        run(job)
+    except SystemExit as stop:
+        if stop.code not in (None, 0):
+            raise
+    if os.getpid() == process:
+        agreement.check()
+
+
+def _ending(rank: int, error: BaseException) -> Ending:
+    now = time.time()
+    if isinstance(error, SystemExit):
+        if isinstance(error.code, int):
+            return Ending(rank, "exit", error.code % 256, now)
+        return Ending(rank, "exit", 1, now, f"{error.code}\n")
+    if isinstance(error, KeyboardInterrupt):
+        return Ending(rank, "interrupt", 128 + signal.SIGINT, now, format_error(error))
+    return Ending(rank, _kind(error), 1, now, _from_own_hook(error) or format_error(error))
+
+
+def _kind(error: BaseException | None) -> Kind:
+    from torch.distributed import DistError
+
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        if isinstance(error, RankMismatchError):
+            return "mismatch"
+        # Gloo's failures are plain RuntimeErrors that start with the place in its sources.
+        if isinstance(error, DistError) or (isinstance(error, RuntimeError) and "/gloo/" in str(error)):
+            return "echo"
+        error = error.__cause__
+    return "error"
+
+
+def _from_own_hook(error: BaseException) -> str:
+    """What the script's `sys.excepthook` prints, if it set one. Torch's only adds a prefix to each line."""
+    if str(getattr(sys.excepthook, "__module__", "")).partition(".")[0] in ("sys", "torch", "globalmode"):
+        return ""
+    with suppress(Exception), redirect_stderr(io.StringIO()) as printed:
+        sys.excepthook(type(error), error, error.__traceback__)
+    return printed.getvalue()
+
+
+def _redirect(descriptor: int, path: str | Path, flags: int) -> None:
+    opened = os.open(path, flags, 0o600)
+    if opened != descriptor:
+        os.dup2(opened, descriptor)
+        os.close(opened)
+
+
+def _end_with_launcher() -> None:
+    """A launcher that is killed outright cannot stop its ranks, so the kernel is asked to."""
+    launcher = int(os.environ.pop("GLOBALMODE_LAUNCHER"))
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() != launcher:
+            sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()
