@@ -24,7 +24,8 @@ def _terms(operands: Sequence[Tensor], reduction: int) -> list[str]:
 
 
 @rule_for(
-    "mse_loss smooth_l1_loss huber_loss soft_margin_loss binary_cross_entropy binary_cross_entropy_with_logits"
+    "mse_loss smooth_l1_loss huber_loss soft_margin_loss",
+    "binary_cross_entropy binary_cross_entropy_with_logits",
 )
 def elementwise_loss(*args: Any) -> Rule:
     operands, reduction = tensors(*args), _reduction(args)

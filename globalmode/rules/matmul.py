@@ -35,7 +35,7 @@ _product("mv", "m k, k -> m", batch="m")
 _product("dot vdot", "k, k -> ", batch=None)
 
 _biased_product("addmm addmm_ _addmm_activation", "m _, _ n -> m n", batch="m")
-_biased_product("baddbmm baddbmm_", "b m _, b _ n -> b m n", batch="b")
+_biased_product("baddbmm.default baddbmm_", "b m _, b _ n -> b m n", batch="b")
 _biased_product("addbmm addbmm_", "_ m _, _ _ n -> m n", batch="m")
 _biased_product("addmv addmv_", "m _, _ -> m", batch="m")
 
@@ -70,4 +70,9 @@ def trilinear(a: Tensor, b: Tensor, c: Tensor, *lists: Any) -> Rule:
 
 
 declare("_cdist_forward _euclidean_dist", "... p _, ... r _ -> ... p r")
-declare("_cdist_backward", "... p r, ... p _, ... r _, ... p r -> ... p _", sums="r")
+
+
+@rule_for("_cdist_backward")
+def distances_backward(grad: Tensor, *_: Any) -> Rule | None:
+    # With no distances, the result is not broadcast to the batch.
+    return Rule("... p r, ... p _, ... r _, ... p r -> ... p _", sums="r") if grad.numel() else None

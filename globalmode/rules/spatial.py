@@ -59,8 +59,6 @@ declare("col2im", "... _ _ -> ... _ _ _")
 
 declare("grid_sampler_2d", "n c _ _, n h w _ -> n c h w")
 declare("grid_sampler_3d", "n c _ _ _, n d h w _ -> n c d h w")
-declare("cudnn_grid_sampler", "n c _ _, n h w _ -> n c h w")
-declare("cudnn_grid_sampler_backward", "n _ _ _, n _ _ _, n _ _ _ -> n _ _ _, n _ _ _")
 
 
 @rule_for("grid_sampler_2d_backward grid_sampler_3d_backward")
