@@ -130,8 +130,9 @@ def _check(runs: Runs, ranks: int, comparer: Comparer) -> int:
         )
     if unsteady := [name for name in unsteady if name in found]:
         print(
-            f"{', '.join(unsteady[:MOST_SHOWN])} also differed between two runs in one process. Does the script "
-            "use a clock, a process id or a seed of its own choosing? --ignore REGEX skips lines and files."
+            f"{', '.join(unsteady[:MOST_SHOWN])} also differed between two runs in one process. "
+            "Does the script use a clock, a process id or a seed of its own choosing? "
+            "--ignore REGEX skips lines and files."
         )
     return 1
 

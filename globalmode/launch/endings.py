@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from globalmode.launch.files import write_whole
 
-Kind = Literal["exit", "error", "mismatch", "echo", "interrupt", "killed", "stopped"]
+Kind = Literal["exit", "error", "mismatch", "timeout", "echo", "interrupt", "killed", "stopped"]
 """An `echo` is a failed collective, which is what one rank's failure looks like on the others.
 A `killed` rank died of a signal; a `stopped` one was still in the script when the launcher ended it."""
 

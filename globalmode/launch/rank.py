@@ -13,7 +13,7 @@ from contextlib import redirect_stderr, suppress
 from pathlib import Path
 from typing import NoReturn
 
-from globalmode.errors import RankMismatchError
+from globalmode.errors import RankLostError, RankMismatchError, RankTimeoutError
 from globalmode.launch.endings import Ending, Kind, RankFiles
 from globalmode.launch.job import Cluster, Job
 from globalmode.launch.tally import Tally
@@ -39,10 +39,10 @@ def main(run: Callable[[Job], None] = run_script) -> NoReturn:
     files = RankFiles(folder, rank)
     _end_with_launcher()
     if rank:
-        _redirect(0, os.devnull, os.O_RDONLY)
+        redirect(0, os.devnull, os.O_RDONLY)
         if not job.all_output:
-            _redirect(1, os.devnull, os.O_WRONLY)
-            _redirect(2, files.stderr, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+            redirect(1, os.devnull, os.O_WRONLY)
+            redirect(2, files.stderr, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     stack = os.open(files.stack, os.O_WRONLY | os.O_CREAT)
     faulthandler.enable(stack, all_threads=False)
     faulthandler.register(files.STACK_SIGNAL, stack, all_threads=False)
@@ -68,14 +68,13 @@ def _take_part(job: Job, run: Callable[[Job], None], tally: Tally) -> None:
     world.start()
     sys.path[:0] = first
     tracing.listeners.append(tally)
-    process = os.getpid()
     try:
         run(job)
-    except SystemExit as stop:
-        if stop.code not in (None, 0):
+    except BaseException as error:
+        if not (isinstance(error, SystemExit) and error.code in (None, 0)):
+            agreement.leave(error)
             raise
-    if os.getpid() == process:
-        agreement.check()
+    agreement.leave()
 
 
 def _ending(rank: int, error: BaseException) -> Ending:
@@ -97,8 +96,11 @@ def _kind(error: BaseException | None) -> Kind:
         seen.add(id(error))
         if isinstance(error, RankMismatchError):
             return "mismatch"
-        # Gloo's failures are plain RuntimeErrors that start with the place in its sources.
-        if isinstance(error, DistError) or (isinstance(error, RuntimeError) and "/gloo/" in str(error)):
+        if isinstance(error, RankTimeoutError):
+            return "timeout"
+        # In a script's own collectives, gloo's failures are RuntimeErrors that name its sources.
+        is_gloos = isinstance(error, RuntimeError) and "/gloo/" in str(error)
+        if is_gloos or isinstance(error, DistError | RankLostError):
             return "echo"
         error = error.__cause__
     return "error"
@@ -113,7 +115,7 @@ def _from_own_hook(error: BaseException) -> str:
     return printed.getvalue()
 
 
-def _redirect(descriptor: int, path: str | Path, flags: int) -> None:
+def redirect(descriptor: int, path: str | Path, flags: int) -> None:
     opened = os.open(path, flags, 0o600)
     if opened != descriptor:
         os.dup2(opened, descriptor)

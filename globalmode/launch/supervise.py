@@ -35,12 +35,9 @@ def launch(
     job: Job, *, entry: str = "globalmode.launch.rank", env: Mapping[str, str] | None = None
 ) -> Outcome:
     """Run the job to its end. `entry` is the module that each rank runs; `env` adds to its environment."""
-    with environment(TORCH_CPP_LOG_LEVEL=os.environ.get("TORCH_CPP_LOG_LEVEL", "ERROR")):
-        import torch
+    ranks = local_ranks(job)
+    from globalmode.launch.machines import Machines
 
-        from globalmode.launch.machines import Machines
-
-    ranks = job.local_ranks(0 if job.device == "cpu" else torch.cuda.device_count())
     machines = Machines(job.cluster, ranks, job.timeout)
     with _Signals() as signals, tempfile.TemporaryDirectory(prefix="globalmode-") as folder:
         group = _Group(job, machines, Path(folder), signals)
@@ -57,8 +54,17 @@ def launch(
     return outcome
 
 
+def local_ranks(job: Job) -> int:
+    """How many ranks the job gets on this machine."""
+    # Read once, at import. The store would log a page of C++ frames for each lost connection.
+    with _environment(TORCH_CPP_LOG_LEVEL=os.environ.get("TORCH_CPP_LOG_LEVEL", "ERROR")):
+        import torch
+
+    return job.local_ranks(0 if job.device == "cpu" else torch.cuda.device_count())
+
+
 @contextmanager
-def environment(**variables: str) -> Iterator[None]:
+def _environment(**variables: str) -> Iterator[None]:
     before = {name: os.environ.get(name) for name in variables}
     os.environ.update(variables)
     try:
@@ -106,6 +112,7 @@ class _Group:
         self.files = {rank: RankFiles(folder, rank) for rank in self.ranks}
         self.processes: dict[int, Popen[bytes]] = {}
         self.ended: dict[int, float] = {}
+        self._first_finish: float | None = None
 
     def start(self, entry: str, env: Mapping[str, str]) -> None:
         from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
@@ -115,7 +122,7 @@ class _Group:
         (self.folder / "job.json").write_text(json.dumps(asdict(self.job)))
         shared = self._shared_environment() | dict(env)
         # Torch's own handlers would raise in the middle of starting the processes.
-        with environment(TORCHELASTIC_SIGNALS_TO_HANDLE=""):
+        with _environment(TORCHELASTIC_SIGNALS_TO_HANDLE=""):
             context = start_processes(
                 name="globalmode",
                 entrypoint=sys.executable,
@@ -206,9 +213,11 @@ class _Group:
 
     def _overdue(self, running: list[int]) -> bool:
         """Whether a rank is still in its script, --timeout seconds after another one finished."""
-        if self.job.timeout is None or not self.ended:
+        if self._first_finish is None:
+            if self.ended or any("endings" in news for news in self.machines.news.values()):
+                self._first_finish = time.monotonic()
             return False
-        late = time.time() - min(self.ended.values()) > self.job.timeout
+        late = self.job.timeout is not None and time.monotonic() - self._first_finish > self.job.timeout
         return late and not all(self.files[rank].ending.exists() for rank in running)
 
     def _suspend(self) -> None:

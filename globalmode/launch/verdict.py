@@ -32,7 +32,7 @@ def judge(endings: Sequence[Ending], lost_machines: Sequence[int], *, interrupte
         return _blame(causes, len(endings))
     if mismatches := of("mismatch"):
         return Outcome(1, mismatches[0].text)
-    message = next((ending.text for ending in of("echo")), "")
+    message = next((ending.text for ending in of("timeout") + of("echo")), "")
     if lost_machines:
         machines = ", ".join(map(str, lost_machines))
         return Outcome(

@@ -144,10 +144,6 @@ def _difference(one: list[Sketch], many: list[Sketch], comparer: Comparer) -> st
     return None
 
 
-def _outside(source: Source) -> Source:
-    return Source(source.file.removeprefix(str(root)), source.line)
-
-
 def _read(path: Path) -> Iterator[Call]:
     if not path.exists():
         return
