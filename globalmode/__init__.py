@@ -17,14 +17,18 @@ if TYPE_CHECKING:
     from globalmode.comm.world import placement as placement
     from globalmode.comm.world import rank as rank
     from globalmode.comm.world import world_size as world_size
+    from globalmode.custom_op import op as op
+    from globalmode.custom_op import register_rule as register_rule
     from globalmode.layouts import Placement as Placement
     from globalmode.rules.rule import Rule as Rule
 
 _HOMES = {
     "Placement": "layouts",
     "Rule": "rules.rule",
+    "op": "custom_op",
     "placement": "comm.world",
     "rank": "comm.world",
+    "register_rule": "custom_op",
     "trace": "comm.tracing",
     "world_size": "comm.world",
 }

@@ -1,8 +1,17 @@
 """Every private API of torch that globalmode relies on, so that an upgrade has one place to look."""
 
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache
 from typing import Any, TypeAlias
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._pytree import tree_flatten as tree_flatten
+from torch.utils._pytree import tree_map as tree_map
+from torch.utils._pytree import tree_unflatten as tree_unflatten
+import torch.utils._contextlib
 
 Op: TypeAlias = "torch._ops.OpOverload[..., Any]"
 Schema: TypeAlias = torch._C.FunctionSchema
@@ -37,7 +46,168 @@ def aten_overloads(name: str) -> list[Op]:
     ]
 
 
+def _composite(op: Op, *keys: str) -> Callable[..., Any] | None:
+    for name in keys:
+        key = getattr(torch.DispatchKey, name)
+        if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key):
+            return lambda *args, **kwargs: op._op_dk(key, *args, **kwargs)  # noqa: B023
+    return None
+
+
+def implicit_kernel(op: Op) -> Callable[..., Any] | None:
+    """The kernel that autograd would have replaced the op by, had inference mode not skipped autograd."""
+    return _composite(op, "CompositeImplicitAutograd") if torch._C._dispatch_has_kernel(op.name()) else None
+
+
+def explicit_kernel(op: Op) -> Callable[..., Any] | None:
+    """The op's kernel for all backends. Only some of these are written in terms of other ops."""
+    return _composite(op, "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
+
+
+@cache
+def _fake_mode() -> Any:
+    mode = torch._subclasses.FakeTensorMode(allow_fallback_kernels=False)
+    mode.cache_enabled = False  # unbounded, and callers keep their own
+    return mode
+
+
+@contextmanager
+def fake_tensors() -> Iterator[None]:
+    """Tensors made here have shapes, strides and devices but no memory. Errors are raised, not logged."""
+    log = logging.getLogger("torch._subclasses.fake_tensor")
+    was_disabled, log.disabled = log.disabled, True
+    try:
+        with _fake_mode():
+            yield
+    finally:
+        log.disabled = was_disabled
+
+
+# Tensors and subclasses
+
+make_wrapper = torch.Tensor._make_wrapper_subclass
+no_subclass_function = torch._C.DisableTorchFunctionSubclass
+any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad  # type: ignore[attr-defined]
+any_autocast = torch._C._is_any_autocast_enabled
+TensorBase = torch._C.TensorBase
+data_property: Any = TensorBase.__dict__["data"]
+parse_to: Callable[..., Any] = torch._C._nn._parse_to
+"""What `.to()` makes of its arguments: device, dtype, non_blocking and memory format."""
+
+
+def set_bits(tensor: torch.Tensor, bits: tuple[bool, bool]) -> torch.Tensor:
+    """Mark a tensor as lazily conjugated or negated, or as not so."""
+    torch._C._set_conj(tensor, bits[0])
+    torch._C._set_neg(tensor, bits[1])
+    return tensor
+
+
+def version(tensor: torch.Tensor) -> int | None:
+    """How often the tensor's memory was written, if torch counts."""
+    return None if tensor.is_inference() else tensor._version
+
+
+def base(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+def add_repr_suffix(text: str, suffix: str) -> str:
+    """Add "grad_fn=..." or the like to a tensor's repr, breaking the line where torch would."""
+    return torch._tensor_str._add_suffixes(text[:-1], [suffix], len("tensor("), force_newline=False)  # type: ignore[no-any-return]
+
+
+def own_tensors(module: torch.nn.Module) -> Sequence[dict[str, Any]]:
+    """The tables that hold a module's own parameters and buffers."""
+    return module._parameters, module._buffers
+
+
+def decorate(context: Callable[[], AbstractContextManager[Any]], function: Any) -> Any:
+    """Run a function in a context; for a generator, each step of it."""
+    return torch.utils._contextlib.context_decorator(context, function)
+
+
+def remove_mode(mode: torch.overrides.TorchFunctionMode) -> None:
+    """Take a mode off this thread's stack, wherever it lies."""
+    stack = [torch.overrides._pop_mode() for _ in range(torch._C._len_torch_function_stack())]
+    for other in reversed(stack):
+        if other is not mode:
+            torch.overrides._push_mode(other)
+
+
+# Custom ops
+
+
+def is_op(value: object) -> bool:
+    return isinstance(value, torch._ops.OpOverload)
+
+
+def is_fake(tensor: torch.Tensor) -> bool:
+    """Whether this is one of the stand-ins that torch.compile traces with."""
+    return torch._subclasses.fake_tensor.is_fake(tensor)
+
+
+def reads_value(op: Op) -> bool:
+    """Whether this is the op behind `item()`, `float()` and `bool()`."""
+    return op is torch.ops.aten._local_scalar_dense.default
+
+
+def constant_when_compiled(function: Any) -> Any:
+    """`torch.compiler.assume_constant_result`, without its second or so of importing the compiler."""
+    function._dynamo_marked_constant = True
+    return function
+
+
+def is_hooked(module: torch.nn.Module) -> bool:
+    """Whether calling the module does more than its class's `forward`, as under offloading."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or "forward" in module.__dict__
+    )
+
+
+def is_intercepted() -> bool:
+    """Whether a dispatch mode, a functorch transform or `torch.jit.trace` wants to see every op."""
+    return bool(
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
 # Autograd
+
+current_node: Callable[[], Any] = torch._C._current_autograd_node
+backward_pass_id = torch._C._current_graph_task_id
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call back when the running backward pass is complete."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def has_accumulation_hooks(leaf: torch.Tensor) -> bool:
+    return bool(leaf._post_accumulate_grad_hooks)
+
+
+@contextmanager
+def backward_under(mode: AbstractContextManager[Any]) -> Iterator[None]:
+    """Have the next backward pass run under a mode, which torch sets aside while it handles `backward()`."""
+    run = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
+
+    def run_under_mode(*args: Any, **kwargs: Any) -> Any:
+        torch.autograd._engine_run_backward = run  # type: ignore[attr-defined]
+        with mode:
+            return run(*args, **kwargs)
+
+    torch.autograd._engine_run_backward = run_under_mode  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch.autograd._engine_run_backward = run  # type: ignore[attr-defined]
 
 
 def in_backward() -> bool:
