@@ -1,0 +1,1 @@
+"""One module per kernel: its public function, reference, launcher and layout rule."""

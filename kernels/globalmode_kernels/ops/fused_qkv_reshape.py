@@ -1,0 +1,121 @@
+"""Splitting queries, keys and values into heads, in one launch instead of three copies."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from globalmode.rules.rule import Rule
+from globalmode_kernels.ops.checks import FLOATS, check_alike, check_divides
+from globalmode_kernels.runtime.kernel import Draw, Kernel
+from globalmode_kernels.runtime.program import BLOCK, Driver, Entry, Source, blocks_for, pack_width
+
+SOURCE = Source("fused_qkv_reshape", packed=("fused_qkv_reshape",), dtypes=FLOATS)
+Three = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
+
+
+def fused_qkv_reshape(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, num_heads: int, *, head_major: bool = False
+) -> Three:
+    """Three `[seq, batch, hidden]` tensors as three contiguous `[seq, batch, heads, head_dim]`.
+
+    With `head_major` they are `[batch, heads, seq, head_dim]`, as attention takes them. The inputs may
+    have any strides. Where views of all three are contiguous, those are returned and nothing is copied.
+
+    >>> q, k, v = torch.zeros(5, 2, 3 * 8).chunk(3, dim=-1)
+    >>> fused_qkv_reshape(q, k, v, 2, head_major=True)[0].shape
+    torch.Size([2, 2, 5, 4])
+    """
+    check_alike("fused_qkv_reshape", q=q, k=k, v=v)
+    if q.ndim != 3:
+        raise ValueError(f"fused_qkv_reshape() takes [seq, batch, hidden] tensors, but q is {list(q.shape)}.")
+    check_divides("fused_qkv_reshape", "num_heads", num_heads, "the hidden size", q.shape[2])
+    num_heads, head_major = int(num_heads), bool(head_major)
+    shape = _shape(q, num_heads, head_major)
+    if all(_is_dense(shape, _strides(t, num_heads, head_major)) for t in (q, k, v)):
+        return (
+            _view(q, num_heads, head_major),
+            _view(k, num_heads, head_major),
+            _view(v, num_heads, head_major),
+        )
+    result: Three = KERNEL(q, k, v, num_heads, head_major)
+    return result
+
+
+def reference(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, num_heads: int, head_major: bool) -> Three:
+    q, k, v = (
+        _view(t, num_heads, head_major).clone(memory_format=torch.contiguous_format) for t in (q, k, v)
+    )
+    return q, k, v
+
+
+def _view(x: torch.Tensor, num_heads: int, head_major: bool) -> torch.Tensor:
+    x = x.view(_shape(x, num_heads, False))
+    return x.permute(1, 2, 0, 3) if head_major else x
+
+
+def _shape(x: torch.Tensor, num_heads: int, head_major: bool) -> tuple[int, int, int, int]:
+    seq, batch, hidden = x.shape
+    head_dim = hidden // num_heads
+    return (batch, num_heads, seq, head_dim) if head_major else (seq, batch, num_heads, head_dim)
+
+
+def _strides(x: torch.Tensor, num_heads: int, head_major: bool) -> tuple[int, int, int, int]:
+    """The strides of `_view`, without the time it takes to make one."""
+    seq, batch, element = x.stride()
+    head = x.shape[2] // num_heads * element
+    return (batch, head, seq, element) if head_major else (seq, batch, head, element)
+
+
+def _is_dense(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    expected = 1
+    for size, stride in zip(reversed(shape), reversed(strides)):
+        if size != 1 and stride != expected:
+            return False
+        expected *= size
+    return True
+
+
+def _fake(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, num_heads: int, head_major: bool) -> Three:
+    shape = _shape(q, num_heads, head_major)
+    return q.new_empty(shape), q.new_empty(shape), q.new_empty(shape)
+
+
+def _launch(
+    driver: Driver, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, num_heads: int, head_major: bool
+) -> Three:
+    outs = _fake(q, k, v, num_heads, head_major)
+    if count := q.numel():
+        shape = _shape(q, num_heads, head_major)
+        qs, ks, vs = (_strides(t, num_heads, head_major) for t in (q, k, v))
+        tensors = (q, k, v, *outs)
+        width = 1
+        if qs[3] == ks[3] == vs[3] == 1:
+            width = pack_width(tensors, shape[3], *qs[:3], *ks[:3], *vs[:3])
+        entry = Entry(SOURCE, "fused_qkv_reshape", q.dtype, width)
+        driver.launch(
+            entry, blocks_for(count, width), (BLOCK, 1), (*tensors, count, *shape[1:], *qs, *ks, *vs)
+        )
+    return outs
+
+
+def _rule(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, num_heads: int, head_major: bool) -> Rule:
+    result = "b _ s _" if head_major else "s b _ _"
+    return Rule(f"s b _, s b _, s b _ -> {result}, {result}, {result}", linear=[(0, 1, 2)])
+
+
+def _samples(draw: Draw) -> Iterator[tuple[Any, ...]]:
+    yield *draw(19, 3, 3 * 48).chunk(3, dim=-1), 3, True
+    yield *draw(19, 3, 3 * 15).chunk(3, dim=-1), 3, False
+
+
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Three) -> None:
+    ctx.head_major = inputs[4]
+
+
+def _backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    return *((grad.permute(2, 0, 1, 3) if ctx.head_major else grad).flatten(2) for grad in grads), None, None
+
+
+KERNEL = Kernel(SOURCE, reference=reference, launch=_launch, fake=_fake, rule=_rule, samples=_samples)
+KERNEL.op.register_autograd(_backward, setup_context=_setup_context)

@@ -1,0 +1,61 @@
+"""The gated activation of diffusers' feed-forwards."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.nn.functional import gelu
+
+from globalmode_kernels.ops.checks import check_floats, widened
+from globalmode_kernels.runtime.kernel import Draw, Kernel
+from globalmode_kernels.runtime.program import BLOCK, Driver, Entry, Source, blocks_for, pack_width
+
+SOURCE = Source("geglu", packed=("geglu",))
+
+
+def geglu(x: torch.Tensor) -> torch.Tensor:
+    """The first half of the last dimension, times the exact GELU of the second half.
+
+    >>> geglu(torch.tensor([2.0, 3.0, 10.0, 0.0]))
+    tensor([20.,  0.])
+    """
+    check_floats("geglu", "x", x)
+    if x.ndim == 0 or x.shape[-1] % 2:
+        raise ValueError(f"geglu() halves the last dimension, which must be even, but x is {list(x.shape)}.")
+    result: torch.Tensor = KERNEL(x)
+    return result
+
+
+def reference(x: torch.Tensor) -> torch.Tensor:
+    half = x.shape[-1] // 2
+    wide = widened(x)
+    return (wide[..., :half] * gelu(wide[..., half:])).to(x.dtype).contiguous()
+
+
+def _fake(x: torch.Tensor) -> torch.Tensor:
+    return x.new_empty((*x.shape[:-1], x.shape[-1] // 2))
+
+
+def _launch(driver: Driver, x: torch.Tensor) -> torch.Tensor:
+    out = _fake(x)
+    if count := out.numel():
+        half = out.shape[-1]
+        row_stride = 2 * half
+        if not x.is_contiguous():
+            x = x.reshape(-1, 2 * half)
+            x = x if x.stride(1) == 1 else x.contiguous()
+            row_stride = x.stride(0)
+        width = pack_width((x, out), half, row_stride)
+        entry = Entry(SOURCE, "geglu", x.dtype, width)
+        driver.launch(entry, blocks_for(count, width), (BLOCK, 1), (x, out, count // half, half, row_stride))
+    return out
+
+
+def _samples(draw: Draw) -> Iterator[tuple[Any, ...]]:
+    yield (draw(3, 17, 160),)
+    yield (draw(40, 31)[:, 1:],)
+
+
+KERNEL = Kernel(
+    SOURCE, reference=reference, launch=_launch, fake=_fake, rule="... _ -> ... _", samples=_samples
+)

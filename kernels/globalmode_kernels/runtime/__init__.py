@@ -1,0 +1,1 @@
+"""Compiling, checking and launching kernels. Nothing here knows a particular kernel."""

@@ -1,0 +1,40 @@
+"""Launching through CuPy, on torch's tensors and torch's current stream."""
+
+from importlib import import_module
+from typing import Any
+
+import torch
+
+from globalmode_kernels.runtime.nvrtc import compile_source
+from globalmode_kernels.runtime.program import Argument, Entry, packed
+
+
+class CupyDriver:
+    """Runs kernels on one GPU. Each `.cu` file is compiled at its first launch with a dtype."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._cuda = import_module("cupy.cuda")
+        self._index = device.index
+        properties = torch.cuda.get_device_properties(device)
+        self._arch = 10 * properties.major + properties.minor
+        self._functions: dict[Entry, Any] = {}
+        self.multiprocessors: int = properties.multi_processor_count
+
+    def is_capturing(self) -> bool:
+        with torch.cuda.device(self._index):
+            return torch.cuda.is_current_stream_capturing()
+
+    def launch(self, entry: Entry, blocks: int, block: tuple[int, int], args: tuple[Argument, ...]) -> None:
+        with torch.cuda.device(self._index):
+            function = self._functions.get(entry) or self._load(entry)
+            # The stream is looked up at every launch: it differs under graph capture and `torch.cuda.stream`.
+            stream = self._cuda.Stream.from_external(torch.cuda.current_stream(self._index))
+            function((blocks,), block, packed(args), stream=stream)
+
+    def _load(self, wanted: Entry) -> Any:
+        compiled = compile_source(wanted.source, wanted.dtype, self._arch)
+        module = self._cuda.Module()
+        module.load(compiled.image)
+        # Each function keeps its module loaded.
+        self._functions.update({entry: module.get_function(name) for entry, name in compiled.symbols.items()})
+        return self._functions[wanted]

@@ -1,0 +1,100 @@
+"""A `.cu` file for one dtype, and the arithmetic that its launchers share."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+
+SOURCES = Path(__file__).parent.parent / "cuda"
+BLOCK = 256
+"""Threads per block, as in common.cuh."""
+PACK_BYTES = 16
+MOST_BLOCKS = 2**31 - 1
+C_TYPES = {
+    torch.float32: "float",
+    torch.float16: "__half",
+    torch.bfloat16: "__nv_bfloat16",
+    torch.float64: "double",
+}
+
+Argument = torch.Tensor | int | float | None
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """A `.cu` file and its `__global__` templates: `packed` ones take <T, N>, `plain` ones only <T>."""
+
+    name: str
+    packed: tuple[str, ...]
+    plain: tuple[str, ...] = ()
+    dtypes: tuple[torch.dtype, ...] = (torch.float32, torch.float16, torch.bfloat16)
+
+    @property
+    def path(self) -> Path:
+        return SOURCES / f"{self.name}.cu"
+
+    def entries(self, dtype: torch.dtype) -> list["Entry"]:
+        """Every instantiation that a launcher may ask for."""
+        widths = (1, PACK_BYTES // dtype.itemsize)
+        packed = [Entry(self, function, dtype, width) for function in self.packed for width in widths]
+        return packed + [Entry(self, function, dtype, None) for function in self.plain]
+
+
+class Entry(NamedTuple):
+    """One instantiation of a kernel template."""
+
+    source: Source
+    function: str
+    dtype: torch.dtype
+    width: int | None
+
+    def __str__(self) -> str:
+        return f"{self.function}<{C_TYPES[self.dtype]}{'' if self.width is None else f', {self.width}'}>"
+
+
+class Driver(Protocol):
+    """Runs kernels on one device."""
+
+    multiprocessors: int
+
+    def is_capturing(self) -> bool: ...
+
+    def launch(self, entry: Entry, blocks: int, block: tuple[int, int], args: tuple[Argument, ...]) -> None:
+        """Start the kernel on the device's current stream. `blocks` is at least 1."""
+
+
+def packed(args: Iterable[Argument]) -> tuple[np.generic, ...]:
+    """The arguments as the kernels declare them: pointers, `i64` and `float`. CuPy checks none of this."""
+    return tuple(
+        [
+            np.int64(arg)
+            if isinstance(arg, int)
+            else np.float32(arg)
+            if isinstance(arg, float)
+            else np.uint64(0 if arg is None else arg.data_ptr())
+            for arg in args
+        ]
+    )
+
+
+def pack_width(tensors: tuple[torch.Tensor, ...], *steps: int) -> int:
+    """How many elements to move at once: 16 bytes if the tensors' starts and all `steps` allow, else one."""
+    itemsize = tensors[0].itemsize
+    bits = 0
+    for tensor in tensors:
+        bits |= tensor.data_ptr()
+    for step in steps:
+        bits |= step * itemsize
+    return 1 if bits % PACK_BYTES else PACK_BYTES // itemsize
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def blocks_for(count: int, width: int) -> int:
+    """The grid that gives each thread one pack; past the largest grid, threads loop."""
+    return min(ceil_div(count, BLOCK * width), MOST_BLOCKS)
