@@ -51,6 +51,7 @@ class Link:
     def __init__(self, gloo: Any, timeout: float) -> None:
         self.gloo = gloo
         self.nccl: torch.distributed.ProcessGroup | None = None
+        self.nccl_is_open = False
         self.rank: int = gloo.rank()
         self.size: int = gloo.size()
         self.timeout = timeout
@@ -83,7 +84,7 @@ class Link:
                 outbox.tensor[start:end].copy_(part)
             length = end - _WIRE_HEADER.size
             _WIRE_HEADER.pack_into(outbox.memory, 0, self._round, digest, ready, length)
-            try:  # noqa: SIM105 (a context manager costs more than the header)
+            try:
                 message = outbox.tensor[:end] if length else outbox.head
                 self._sends[peer] = self.gloo.send([message], peer, _ROUND_TAG)
             except RuntimeError:
