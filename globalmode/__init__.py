@@ -10,7 +10,9 @@ from globalmode import sbp as sbp
 from globalmode.errors import GlobalModeError as GlobalModeError
 from globalmode.errors import LayoutError as LayoutError
 from globalmode.errors import PlacementError as PlacementError
+from globalmode.errors import RankLostError as RankLostError
 from globalmode.errors import RankMismatchError as RankMismatchError
+from globalmode.errors import RankTimeoutError as RankTimeoutError
 
 if TYPE_CHECKING:
     from globalmode.comm.tracing import trace as trace
@@ -34,7 +36,7 @@ _HOMES = {
 }
 
 __all__ = ["GlobalModeError", "LayoutError", "PlacementError", "RankMismatchError", "sbp"]
-__all__ += list(_HOMES)
+__all__ += ["RankLostError", "RankTimeoutError", *_HOMES]
 
 
 def __getattr__(name: str) -> Any:
