@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 import traceback
+import zlib
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
@@ -158,7 +159,7 @@ def _conclude(
 
 def _disagree(link: Link, headers: Mapping[int, Header], own: Account) -> NoReturn:
     """Every rank that is still running has seen the same headers, and so comes here in the same round."""
-    last_words = {peer: pickle.loads(link.body(peer)) for peer, h in headers.items() if h.ready < 0}
+    last_words = {peer: _read_account(link, peer) for peer, h in headers.items() if h.ready < 0}
     for peer in sorted(last_words):
         if headers[peer].ready == _FAILED:
             raise link.lost([peer], f"stopped with {last_words[peer].doing}")
@@ -175,15 +176,20 @@ def _disagree(link: Link, headers: Mapping[int, Header], own: Account) -> NoRetu
 def _swap_accounts(link: Link, own: Account, peers: Sequence[int]) -> dict[int, Account]:
     """A round that needs no check, since all of `peers` have just seen the ranks disagree."""
     link.post(0, 0, _bodies(link, own))
-    return {link.rank: own} | {peer: pickle.loads(link.body(peer)) for peer in link.collect(peers)}
+    return {link.rank: own} | {peer: _read_account(link, peer) for peer in link.collect(peers)}
 
 
 def _bodies(link: Link, account: Account) -> Bodies:
     """The account for every peer, without as many notes from its middle as it takes to fit a round."""
-    while len(data := pickle.dumps(account)) > link.room:
+    while len(data := zlib.compress(pickle.dumps(account), 1)) > link.room:
         notes, keep = account.notes, len(account.notes) // 3
         account = Account(account.doing[:300], account.source, notes[:keep] + notes[len(notes) - keep :])
     return dict.fromkeys(link.peers, (from_bytes(data),))
+
+
+def _read_account(link: Link, peer: int) -> Account:
+    account: Account = pickle.loads(zlib.decompress(link.body(peer)))
+    return account
 
 
 def _compare_sketches(link: Link, count: int) -> None:
@@ -245,7 +251,7 @@ def _finish(link: Link) -> None:
     headers = link.collect([peer for peer in link.peers if peer not in absent])
     if any(h.ready == _FAILED for h in headers.values()) or all(h.digest == digest for h in headers.values()):
         return
-    accounts = {peer: pickle.loads(link.body(peer)) for peer, h in headers.items() if h.ready == _FINISHED}
+    accounts = {peer: _read_account(link, peer) for peer, h in headers.items() if h.ready == _FINISHED}
     running = [peer for peer in headers if peer not in accounts]
     # Ranks that are still running give their accounts only once everyone has arrived.
     accounts |= {link.rank: own} if absent else _swap_accounts(link, own, running)

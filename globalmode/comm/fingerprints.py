@@ -21,6 +21,7 @@ _ROW = 4096
 _ROW_WEIGHTS = np.random.PCG64(0).random_raw(_ROW) | np.uint64(1)
 _CHUNK = 1 << 18
 _MOST_WAITING = 4096
+_MOST_BATCHES = 256  # Only a device without events gets this far behind.
 
 
 def checksum(tensor: torch.Tensor) -> int:
@@ -80,6 +81,7 @@ class Sketches:
                 event.record(torch.cuda.current_stream(device))
             self._copying.append((batch, event, [(what, source) for _, what, source in self._waiting]))
             self._waiting = []
+        may_wait = may_wait or len(self._copying) > _MOST_BATCHES
         while self._copying:
             batch, event, labels = self._copying[0]
             if not (may_wait or (event is not None and event.query())):

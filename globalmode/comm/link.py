@@ -75,6 +75,12 @@ class Link:
         """Send this rank's message to every peer, without waiting."""
         if self.broken is not None:
             raise type(self.broken)(f"the ranks cannot communicate since an earlier error: {self.broken}")
+        if self.is_in_round:
+            self.broken = GlobalModeError(
+                f"the collective at {caller()} began while another was unfinished, after an interrupt or "
+                "from two threads at once. The ranks are out of step: start the program again."
+            )
+            raise self.broken
         self._round += 1
         self.is_in_round = True
         for peer, outbox in self._outboxes.items():
