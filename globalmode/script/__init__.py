@@ -1,0 +1,8 @@
+"""What rewritten code calls. Converted files are kept for years, so these five names never change."""
+
+from globalmode.script.adapting import adapt
+from globalmode.script.effects import maybe_once, once
+from globalmode.script.modules import forward
+from globalmode.script.session import enter_global_mode
+
+__all__ = ["adapt", "enter_global_mode", "forward", "maybe_once", "once"]

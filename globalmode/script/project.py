@@ -1,0 +1,68 @@
+"""Telling the user's own files from installed ones."""
+
+import os
+import sys
+import sysconfig
+from functools import lru_cache
+from pathlib import Path
+
+from globalmode.comm.source import is_machinery
+
+_TOP_MARKS = (".git", "pyproject.toml", "setup.py")
+_INSTALLED_FOLDERS = {"site-packages", "dist-packages"}
+_STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
+_OURS = Path(__file__).resolve().parents[1]
+
+_roots: list[Path] = []
+_given_path: set[str] = set()
+
+
+def set_main(file: str | None) -> None:
+    """Take the project to be where the main file is, and whatever it adds to `sys.path` from now on."""
+    here = Path.cwd()
+    folder = Path(file).resolve().parent if file and not is_installed(file) else here
+    top = next((each for each in (folder, *folder.parents) if _is_top(each)), folder)
+    on_path = {Path(entry).resolve() for entry in sys.path}
+    _roots[:] = [top, *(each for each in (here, here / "src") if each in on_path)]
+    _given_path.update(sys.path)
+    _is_under_root.cache_clear()
+
+
+def owns(file: str) -> bool:
+    """Whether a source file is the user's own."""
+    if file.startswith("<"):
+        return file in ("<string>", "<stdin>")
+    if not _roots:
+        set_main(getattr(sys.modules["__main__"], "__file__", None))
+    if is_installed(file):
+        return False
+    added = (os.path.join(os.path.abspath(entry), "") for entry in sys.path if entry not in _given_path)
+    return _is_under_root(file) or os.path.abspath(file).startswith(tuple(added))
+
+
+@lru_cache(maxsize=4096)
+def is_installed(file: str) -> bool:
+    path = Path(file).resolve()
+    if is_machinery(file) or path.is_relative_to(_STANDARD_LIBRARY) or path.is_relative_to(_OURS):
+        return True
+    if "globalmode_rewriter" in path.parts or not _INSTALLED_FOLDERS.isdisjoint(path.parts):
+        return True
+    return any(path in _installed_in(folder) for folder in path.parents if str(folder) in sys.path)
+
+
+@lru_cache(maxsize=64)
+def _installed_in(folder: Path) -> frozenset[Path]:
+    """The files that `pip install --target` put in a folder of any name."""
+    records = (record.read_text(errors="replace") for record in folder.glob("*.dist-info/RECORD"))
+    return frozenset(folder / line.partition(",")[0] for text in records for line in text.splitlines())
+
+
+@lru_cache(maxsize=4096)
+def _is_under_root(file: str) -> bool:
+    # A linked file counts where the link is, too.
+    paths = Path(os.path.abspath(file)), Path(file).resolve()
+    return any(path.is_relative_to(root) for path in paths for root in _roots)
+
+
+def _is_top(folder: Path) -> bool:
+    return any(os.path.exists(folder / mark) for mark in _TOP_MARKS)

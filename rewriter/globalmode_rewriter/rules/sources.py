@@ -1,0 +1,20 @@
+"""Ways to make a tensor that a torch function mode does not see."""
+
+import libcst as cst
+
+from globalmode_rewriter.context import Context
+from globalmode_rewriter.registry import rewrites
+
+
+@rewrites("torch.from_numpy", "torch.frombuffer", passed_to="adapt")
+@rewrites(
+    "torch.Tensor",
+    *(
+        f"{home}.{kind}Tensor"
+        for home in ("torch", "torch.cuda")
+        for kind in ["Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool"]
+    ),
+)
+def source(call: cst.Call, module: Context) -> cst.Call:
+    """They become source ops, like `torch.tensor`."""
+    return module.wrap(call, "adapt")
