@@ -274,7 +274,7 @@ def _returning(body: Body, results: int, custom: CustomOp) -> Body:
         if len(items) != results or not all(isinstance(item, torch.Tensor) for item in items):
             raise LayoutError(
                 f"{custom.label}() returned ({', '.join(type(item).__name__ for item in items)}) where "
-                f"{results} tensor(s) were expected. Name each result in its rule, or annotate what it returns."
+                f"{results} tensor(s) were expected. Name each result in its rule, or annotate them."
             )
         return items if results > 1 else result
 

@@ -79,7 +79,7 @@ class _Unnormed:
 
 
 class _Fusing:
-    """Stands in for the block in diffusers' own `forward`, which so needs no copy here that could go stale."""
+    """Stands in for the block in diffusers' own `forward`, so that no copy of it here can go stale."""
 
     def __init__(self, block: Any) -> None:
         self.block = block

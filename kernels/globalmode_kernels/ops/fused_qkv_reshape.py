@@ -26,10 +26,7 @@ def fused_qkv_reshape(
     >>> fused_qkv_reshape(q, k, v, 2, head_major=True)[0].shape
     torch.Size([2, 2, 5, 4])
     """
-    check_alike("fused_qkv_reshape", q=q, k=k, v=v)
-    if q.ndim != 3:
-        raise ValueError(f"fused_qkv_reshape() takes [seq, batch, hidden] tensors, but q is {list(q.shape)}.")
-    check_divides("fused_qkv_reshape", "num_heads", num_heads, "the hidden size", q.shape[2])
+    _check(q, k, v, num_heads, head_major)
     num_heads, head_major = int(num_heads), bool(head_major)
     shape = _shape(q, num_heads, head_major)
     if all(_is_dense(shape, _strides(t, num_heads, head_major)) for t in (q, k, v)):
@@ -40,6 +37,13 @@ def fused_qkv_reshape(
         )
     result: Three = KERNEL(q, k, v, num_heads, head_major)
     return result
+
+
+def _check(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, num_heads: int, head_major: bool) -> None:
+    check_alike("fused_qkv_reshape", q=q, k=k, v=v)
+    if q.ndim != 3:
+        raise ValueError(f"fused_qkv_reshape() takes [seq, batch, hidden] tensors, but q is {list(q.shape)}.")
+    check_divides("fused_qkv_reshape", "num_heads", num_heads, "the hidden size", q.shape[2])
 
 
 def reference(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, num_heads: int, head_major: bool) -> Three:
@@ -117,5 +121,7 @@ def _backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]
     return *((grad.permute(2, 0, 1, 3) if ctx.head_major else grad).flatten(2) for grad in grads), None, None
 
 
-KERNEL = Kernel(SOURCE, reference=reference, launch=_launch, fake=_fake, rule=_rule, samples=_samples)
+KERNEL = Kernel(
+    SOURCE, check=_check, reference=reference, launch=_launch, fake=_fake, rule=_rule, samples=_samples
+)
 KERNEL.op.register_autograd(_backward, setup_context=_setup_context)

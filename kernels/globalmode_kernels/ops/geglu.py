@@ -19,11 +19,15 @@ def geglu(x: torch.Tensor) -> torch.Tensor:
     >>> geglu(torch.tensor([2.0, 3.0, 10.0, 0.0]))
     tensor([20.,  0.])
     """
+    _check(x)
+    result: torch.Tensor = KERNEL(x)
+    return result
+
+
+def _check(x: torch.Tensor) -> None:
     check_floats("geglu", "x", x)
     if x.ndim == 0 or x.shape[-1] % 2:
         raise ValueError(f"geglu() halves the last dimension, which must be even, but x is {list(x.shape)}.")
-    result: torch.Tensor = KERNEL(x)
-    return result
 
 
 def reference(x: torch.Tensor) -> torch.Tensor:
@@ -57,5 +61,11 @@ def _samples(draw: Draw) -> Iterator[tuple[Any, ...]]:
 
 
 KERNEL = Kernel(
-    SOURCE, reference=reference, launch=_launch, fake=_fake, rule="... _ -> ... _", samples=_samples
+    SOURCE,
+    check=_check,
+    reference=reference,
+    launch=_launch,
+    fake=_fake,
+    rule="... _ -> ... _",
+    samples=_samples,
 )

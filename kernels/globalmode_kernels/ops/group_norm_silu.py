@@ -40,6 +40,14 @@ def group_norm_silu(
     >>> group_norm_silu(torch.tensor([[[-1.0, 1.0]]]), 1)
     tensor([[[-0.2689,  0.7311]]])
     """
+    _check(x, num_groups, weight, bias, eps)
+    result: torch.Tensor = KERNEL(x, int(num_groups), weight, bias, float(eps))
+    return result
+
+
+def _check(
+    x: torch.Tensor, num_groups: int, weight: torch.Tensor | None, bias: torch.Tensor | None, eps: float
+) -> None:
     op = "group_norm_silu"
     check_floats(op, "x", x)
     if x.ndim < 2:
@@ -60,8 +68,6 @@ def group_norm_silu(
             )
     if not eps >= 0:
         raise ValueError(f"{op}() needs eps to be at least 0, but it is {eps}.")
-    result: torch.Tensor = KERNEL(x, int(num_groups), weight, bias, float(eps))
-    return result
 
 
 def reference(
@@ -197,4 +203,6 @@ def _samples(draw: Draw) -> Iterator[tuple[Any, ...]]:
         yield x.contiguous(memory_format=torch.channels_last), 2, weight.float(), bias.float(), 1e-5
 
 
-KERNEL = Kernel(SOURCE, reference=reference, launch=_launch, fake=_fake, rule=_rule, samples=_samples)
+KERNEL = Kernel(
+    SOURCE, check=_check, reference=reference, launch=_launch, fake=_fake, rule=_rule, samples=_samples
+)

@@ -31,12 +31,23 @@ def guided_step(
 
     It and `guidance_scale` are host inputs: on the CPU, they cost no copy and no wait for the device.
     """
+    _check(sample, uncond, cond, guidance_scale, coefficients, noise)
+    result: torch.Tensor = KERNEL(sample, uncond, cond, guidance_scale, coefficients, noise)
+    return result
+
+
+def _check(
+    sample: torch.Tensor,
+    uncond: torch.Tensor,
+    cond: torch.Tensor,
+    guidance_scale: torch.Tensor | float,
+    coefficients: torch.Tensor,
+    noise: torch.Tensor | None,
+) -> None:
     optional = {} if noise is None else {"noise": noise}
     check_alike("guided_step", sample=sample, uncond=uncond, cond=cond, **optional)
     check_host_values("guided_step", "guidance_scale", guidance_scale, 1)
     check_host_values("guided_step", "coefficients", coefficients, COEFFICIENTS)
-    result: torch.Tensor = KERNEL(sample, uncond, cond, guidance_scale, coefficients, noise)
-    return result
 
 
 def reference(
@@ -106,6 +117,7 @@ def _samples(draw: Draw) -> Iterator[tuple[Any, ...]]:
 
 KERNEL = Kernel(
     SOURCE,
+    check=_check,
     reference=reference,
     launch=_launch,
     fake=_fake,

@@ -18,10 +18,14 @@ def host_scalar_add(x: torch.Tensor, scalar: torch.Tensor | float) -> torch.Tens
     >>> host_scalar_add(torch.zeros(2), torch.tensor(1.5))
     tensor([1.5000, 1.5000])
     """
-    check_floats("host_scalar_add", "x", x)
-    check_host_values("host_scalar_add", "scalar", scalar, 1)
+    _check(x, scalar)
     result: torch.Tensor = KERNEL(x, scalar)
     return result
+
+
+def _check(x: torch.Tensor, scalar: torch.Tensor | float) -> None:
+    check_floats("host_scalar_add", "x", x)
+    check_host_values("host_scalar_add", "scalar", scalar, 1)
 
 
 def reference(x: torch.Tensor, scalar: torch.Tensor) -> torch.Tensor:
@@ -60,6 +64,7 @@ def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor 
 
 KERNEL = Kernel(
     SOURCE,
+    check=_check,
     reference=reference,
     launch=_launch,
     fake=_fake,

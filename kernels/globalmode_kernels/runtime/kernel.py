@@ -23,15 +23,17 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter)
 class Kernel:
     """Ties a source, its launcher and its reference into the op `globalmode_kernels::<name>`.
 
-    `launch` takes a driver and then the reference's arguments. `samples` gives arguments that reach each
-    entry of the source; the first use on a device checks them. `precondition` checks the values of host
-    inputs, which the public function cannot read while it is being compiled.
+    `check`, `fake` and `precondition` take the reference's arguments, and `launch` takes a driver and then
+    those. `check` raises for wrong shapes, dtypes and devices; the public function calls it first.
+    `precondition` does so for the values of host inputs, which cannot be read while compiling. `samples`
+    gives arguments that reach each entry of the source, for the first use on a device to try.
     """
 
     def __init__(
         self,
         source: Source,
         *,
+        check: Callable[..., None],
         reference: Callable[..., Any],
         launch: Callable[..., Any],
         fake: Callable[..., Any],
@@ -41,17 +43,18 @@ class Kernel:
         precondition: Callable[..., None] | None = None,
     ) -> None:
         self.source = source
+        self.check = check
         self.reference = reference
         self.launch = launch
         self.samples = samples
         self.precondition = precondition
-        self.trusted: dict[tuple[Driver, torch.dtype], bool] = {}
+        self._trusted: dict[tuple[Driver, torch.dtype], bool] = {}
         self.op: CustomOp = op(rule=rule, host_inputs=host_inputs, name=f"globalmode_kernels::{source.name}")(
             reference
         )
         self.op.label = source.name
         self.op.register_fake(fake)
-        self.op.register_kernel(None, self._run)
+        self.op.register_kernel(None, self._check_and_run)
         self._run_directly = self.op.guarded(self._run) if host_inputs else self._run
         KERNELS[source.name] = self
 
@@ -66,15 +69,25 @@ class Kernel:
             self.precondition(*args)
         first = args[0]
         driver = driver_for(first.device)
-        if driver is None or first.dtype not in self.source.dtypes:
-            return self.reference(*args)
-        trusted = self.trusted.get((driver, first.dtype))
-        # Checking waits for the device, which a capture forbids. The reference can be captured.
-        if trusted is None and not driver.is_capturing():
-            trusted = self.trusted[driver, first.dtype] = self._check(driver, first.device, first.dtype)
-        return self.launch(driver, *args) if trusted else self.reference(*args)
+        if driver is not None and self.is_trusted(driver, first.device, first.dtype):
+            return self.launch(driver, *args)
+        return self.reference(*args)
 
-    def _check(self, driver: Driver, device: torch.device, dtype: torch.dtype) -> bool:
+    def _check_and_run(self, *args: Any) -> Any:
+        """For calls through the dispatcher, which need not have come by way of the public function."""
+        self.check(*args)
+        return self._run(*args)
+
+    def is_trusted(self, driver: Driver, device: torch.device, dtype: torch.dtype) -> bool:
+        """Whether the kernel agrees with its reference there. The first call finds out."""
+        if (driver, dtype) not in self._trusted:
+            # Finding out waits for the device, which a capture forbids. The reference can be captured.
+            if dtype not in self.source.dtypes or driver.is_capturing():
+                return False
+            self._trusted[driver, dtype] = self._passes(driver, device, dtype)
+        return self._trusted[driver, dtype]
+
+    def _passes(self, driver: Driver, device: torch.device, dtype: torch.dtype) -> bool:
         generator = torch.Generator().manual_seed(0)
 
         def draw(*shape: int) -> torch.Tensor:

@@ -1,0 +1,208 @@
+"""Inputs for each kernel and what it must give in float64, shared by the emulated tests and the GPU tests."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import pytest
+import torch
+
+import globalmode_kernels as gk
+
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+COEFFICIENTS = torch.tensor([1.25, -0.75, 1.5, 0.875, 0.125, 0.375, 0.0])
+NOISY = torch.tensor([1.25, -0.75, math.inf, 0.875, 0.125, 0.375, 0.5])
+
+
+def added(x, scalar):
+    return x + scalar
+
+
+def gated(x):
+    value, gate = x.tensor_split(2, dim=-1)
+    return value * gate * (1 + torch.erf(gate / math.sqrt(2))) / 2
+
+
+def normed(x, groups, weight=None, bias=None, eps=1e-5):
+    grouped = x.reshape(x.shape[0], groups, x.shape[1] // groups * math.prod(x.shape[2:]))
+    centred = grouped - grouped.mean(2, keepdim=True)
+    y = (centred / (centred.square().mean(2, keepdim=True) + eps).sqrt()).reshape(x.shape)
+    per_channel = (-1, *[1] * (x.ndim - 2))
+    y = y if weight is None else y * weight.reshape(per_channel)
+    y = y if bias is None else y + bias.reshape(per_channel)
+    return y * torch.sigmoid(y)
+
+
+def stepped(sample, uncond, cond, scale, coefficients, noise=None):
+    a, b, clip, c, d, e, f = coefficients.tolist()
+    prediction = (1 - scale) * uncond + scale * cond
+    result = c * (a * sample + b * prediction).clamp(-clip, clip) + d * sample + e * prediction
+    return result if noise is None else result + f * noise
+
+
+def headed(q, k, v, heads, head_major=False):
+    split = [t.reshape(*t.shape[:2], heads, t.shape[2] // heads) for t in (q, k, v)]
+    return tuple(t.permute(1, 2, 0, 3) if head_major else t for t in split)
+
+
+def qkv(q, k, v, heads, head_major=False):
+    return gk.fused_qkv_reshape(q, k, v, heads, head_major=head_major)
+
+
+EXPECTED = {
+    gk.host_scalar_add: added,
+    gk.geglu: gated,
+    gk.group_norm_silu: normed,
+    gk.guided_step: stepped,
+    qkv: headed,
+}
+
+
+class Case(NamedTuple):
+    """`make` builds the arguments from a function that draws tensors. `is_wide` is whether 16-byte packs
+    can be used, or None where nothing is launched."""
+
+    function: Callable
+    make: Callable
+    is_wide: bool | None
+
+
+def shifted(draw, *shape):
+    """A contiguous tensor that starts one element off a 16-byte boundary."""
+    return draw(math.prod(shape) + 1)[1:].view(shape)
+
+
+def last(x):
+    return x.contiguous(memory_format=torch.channels_last if x.ndim == 4 else torch.channels_last_3d)
+
+
+def norm(draw, x, groups):
+    return x, groups, draw(x.shape[1]), draw(x.shape[1]), 1e-6
+
+
+def ramp(x):
+    """Chunks of a group then have different means, which joining their moments must account for."""
+    return x + torch.linspace(-3, 5, x.shape[2], device=x.device, dtype=x.dtype)[:, None]
+
+
+def _table(function, **cases):
+    return [
+        pytest.param(Case(function, *case), id=f"{function.__name__}-{name}") for name, case in cases.items()
+    ]
+
+
+CASES = [
+    *_table(
+        gk.host_scalar_add,
+        latents=(lambda draw: (draw(2, 4, 64, 64), torch.tensor(0.75)), True),
+        leftover=(lambda draw: (draw(4099), -2.5), True),
+        one=(lambda draw: (draw(), torch.tensor([3])), True),
+        misaligned=(lambda draw: (shifted(draw, 33, 16), 1.5), False),
+        strided=(lambda draw: (draw(9, 14).T[::2], 1.5), True),
+        empty=(lambda draw: (draw(0, 3), 1.5), None),
+    ),
+    *_table(
+        gk.geglu,
+        mid_block=(lambda draw: (draw(2, 64, 10240) * 2,), True),
+        odd=(lambda draw: (draw(3, 5, 14),), False),
+        one_row=(lambda draw: (draw(2),), False),
+        padded_rows=(lambda draw: (draw(37, 48)[:, 8:40],), True),
+        odd_row_stride=(lambda draw: (draw(37, 35)[:, :32],), False),
+        transposed=(lambda draw: (draw(32, 5, 3).permute(2, 1, 0),), True),
+        expanded=(lambda draw: (draw(1, 32).expand(7, 32),), True),
+        misaligned=(lambda draw: (shifted(draw, 9, 32),), False),
+        no_rows=(lambda draw: (draw(0, 8),), None),
+        no_columns=(lambda draw: (draw(3, 0),), None),
+    ),
+    *_table(
+        gk.group_norm_silu,
+        mid_block=(lambda draw: norm(draw, draw(2, 1280, 8, 8), 32), True),
+        mid_block_last=(lambda draw: norm(draw, last(draw(2, 1280, 8, 8)), 32), True),
+        chunked=(lambda draw: norm(draw, ramp(draw(2, 6, 100, 104)), 3), True),
+        chunked_last=(lambda draw: norm(draw, last(ramp(draw(2, 40, 50, 13))), 4), True),
+        more_chunks_than_threads=(lambda draw: norm(draw, ramp(draw(1, 3, 213, 213)), 1), False),
+        odd=(lambda draw: norm(draw, draw(3, 15, 7, 5), 5), False),
+        odd_last=(lambda draw: norm(draw, last(draw(3, 15, 7, 5)), 5), False),
+        wide_group_last=(lambda draw: norm(draw, last(draw(2, 600, 2, 3)), 1), True),
+        two_channels_last=(lambda draw: norm(draw, last(draw(2, 2, 40, 30)), 2), False),
+        video_last=(lambda draw: norm(draw, last(draw(2, 16, 3, 4, 5)), 4), True),
+        no_pixels=(lambda draw: norm(draw, draw(5, 12), 2), False),
+        one_element_groups=(lambda draw: (draw(2, 4, 1), 4, draw(4), draw(4), 0.5), False),
+        no_affine=(lambda draw: (draw(2, 8, 16), 2), True),
+        no_affine_last=(lambda draw: (last(draw(2, 8, 4, 4)), 2), True),
+        bias_only=(lambda draw: (draw(2, 8, 16), 2, None, draw(8)), True),
+        float_weights=(lambda draw: (draw(2, 8, 16), 2, draw(8).float(), draw(8).float()), True),
+        mixed_strided_weights=(lambda draw: (draw(2, 8, 16), 2, draw(16)[::2], draw(8).float()), True),
+        strided=(lambda draw: norm(draw, draw(2, 8, 12, 8)[:, :, ::2], 4), True),
+        misaligned=(lambda draw: norm(draw, shifted(draw, 2, 8, 4, 4), 2), False),
+        misaligned_last=(lambda draw: norm(draw, shifted(draw, 2, 4, 4, 8).permute(0, 3, 1, 2), 2), False),
+        no_rows=(lambda draw: norm(draw, draw(0, 8, 4, 4), 2), None),
+        no_area=(lambda draw: norm(draw, draw(2, 8, 0, 4), 2), None),
+    ),
+    *_table(
+        gk.guided_step,
+        latents=(lambda draw: (draw(2, 4, 64, 64), *draw(4, 4, 64, 64).chunk(2), 7.5, COEFFICIENTS), True),
+        noise=(lambda draw: (draw(1003), draw(1003), draw(1003), torch.tensor(2.0), NOISY, draw(1003)), True),
+        misaligned=(lambda draw: (draw(1, 3, 5), *draw(2, 3, 5).chunk(2), 3, COEFFICIENTS), False),
+        misaligned_noise=(lambda draw: (*draw(3, 32), 3, NOISY, shifted(draw, 32)), False),
+        strided=(lambda draw: (draw(2, 4, 3, 3), *last(draw(4, 4, 3, 3)).chunk(2), 3, COEFFICIENTS), True),
+        empty=(lambda draw: (*draw(3, 0, 4), 3, COEFFICIENTS), None),
+    ),
+    *_table(
+        qkv,
+        clip=(lambda draw: (*draw(77, 2, 3 * 768).chunk(3, -1), 12), True),
+        head_major=(lambda draw: (*draw(256, 2, 3 * 320).chunk(3, -1), 8, True), True),
+        separate_head_major=(lambda draw: (draw(7, 3, 32), draw(7, 3, 32), draw(7, 3, 32), 4, True), True),
+        batch_first=(lambda draw: (draw(3, 7, 32).transpose(0, 1), *draw(7, 3, 64).chunk(2, -1), 2), True),
+        expanded=(lambda draw: (draw(7, 3, 32), *draw(7, 1, 64).expand(7, 3, 64).chunk(2, -1), 2), True),
+        interleaved=(lambda draw: (*draw(7, 3, 32, 3).unbind(-1), 2), False),
+        odd=(lambda draw: (*draw(5, 3, 45).chunk(3, -1), 3, True), False),
+        misaligned=(lambda draw: (*shifted(draw, 5, 3, 96).chunk(3, -1), 2), False),
+        views=(lambda draw: (*draw(3, 5, 2, 32), 4), None),
+        empty=(lambda draw: (*draw(5, 0, 96).chunk(3, -1), 2, True), None),
+    ),
+]
+
+# The largest activations of Stable Diffusion 1.5's UNet at 512 x 512 pixels.
+LARGE_CASES = [
+    *_table(gk.geglu, first_block=(lambda draw: (draw(1, 4096, 2560),), True)),
+    *_table(
+        gk.group_norm_silu,
+        first_block=(lambda draw: norm(draw, ramp(draw(2, 320, 64, 64)), 32), True),
+        first_block_last=(lambda draw: norm(draw, last(ramp(draw(2, 320, 64, 64))), 32), True),
+    ),
+    *_table(qkv, first_block=(lambda draw: (*draw(4096, 2, 960).chunk(3, -1), 8, True), True)),
+]
+
+
+def arguments(case, dtype, device="cpu"):
+    generator = torch.Generator().manual_seed(7)
+    return case.make(lambda *shape: torch.randn(shape, generator=generator).to(dtype).to(device))
+
+
+def expected_of(case, args):
+    return EXPECTED[case.function](*(a.cpu().double() if isinstance(a, torch.Tensor) else a for a in args))
+
+
+def results(value):
+    return value if isinstance(value, tuple) else (value,)
+
+
+def assert_rounded_once(got, expected, dtype):
+    """Within half a unit in the last place of the dtype, plus what float32 arithmetic loses."""
+    for one, exact in zip(results(got), results(expected), strict=True):
+        assert one.dtype == dtype
+        rtol = torch.finfo(dtype).eps / 2 + 4e-6
+        torch.testing.assert_close(one.cpu().double(), exact.reshape(one.shape), rtol=rtol, atol=5e-6)
+
+
+def assert_laid_out(case, args, got):
+    x = args[0]
+    is_last = case.function is gk.group_norm_silu and x.ndim > 3 and x.movedim(1, -1).is_contiguous()
+    for one in results(got):
+        assert one.device == x.device
+        assert (one.movedim(1, -1) if is_last else one).is_contiguous()
+    if case.function in (gk.host_scalar_add, gk.group_norm_silu, gk.guided_step):
+        assert got.shape == x.shape
+    else:
+        assert [one.shape for one in results(got)] == [one.shape for one in results(expected_of(case, args))]
