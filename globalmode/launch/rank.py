@@ -33,7 +33,7 @@ def run_script(job: Job) -> None:
 
 
 def main(run: Callable[[Job], None] = run_script) -> NoReturn:
-    folder, rank, process = Path(sys.argv[1]), int(os.environ["RANK"]), os.getpid()
+    folder, rank, process = Path(sys.argv[0]).parent, int(os.environ["RANK"]), os.getpid()
     fields = json.loads((folder / "job.json").read_text())
     job = Job(**fields | {"cluster": Cluster(**fields["cluster"])})
     files = RankFiles(folder, rank)
@@ -61,12 +61,11 @@ def main(run: Callable[[Job], None] = run_script) -> NoReturn:
 
 
 def _take_part(job: Job, run: Callable[[Job], None], tally: Tally) -> None:
-    # `python -m` put the working folder first, where a user's random.py would shadow Python's.
-    first = [] if sys.flags.safe_path else [sys.path.pop(0)]
     from globalmode.comm import agreement, tracing, world
+    from globalmode.launch import own_group
 
     world.start()
-    sys.path[:0] = first
+    own_group.allow()
     tracing.listeners.append(tally)
     try:
         run(job)
@@ -129,7 +128,3 @@ def _end_with_launcher() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         if os.getppid() != launcher:
             sys.exit(1)
-
-
-if __name__ == "__main__":
-    main()

@@ -34,7 +34,7 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 def launch(
     job: Job, *, entry: str = "globalmode.launch.rank", env: Mapping[str, str] | None = None
 ) -> Outcome:
-    """Run the job to its end. `entry` is the module that each rank runs; `env` adds to its environment."""
+    """Run the job to its end. Each rank calls the `main` of `entry`, with `env` added to its variables."""
     ranks = local_ranks(job)
     from globalmode.launch.machines import Machines
 
@@ -120,13 +120,16 @@ class _Group:
 
         logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
         (self.folder / "job.json").write_text(json.dumps(asdict(self.job)))
+        # `python -m` would put the working folder on the path, where a user's file may shadow Python's own.
+        main = self.folder / "globalmode_rank.py"
+        main.write_text(f"from {entry} import main\n\nmain()\n")
         shared = self._shared_environment() | dict(env)
         # Torch's own handlers would raise in the middle of starting the processes.
         with _environment(TORCHELASTIC_SIGNALS_TO_HANDLE=""):
             context = start_processes(
                 name="globalmode",
                 entrypoint=sys.executable,
-                args={local: ("-u", "-m", entry, str(self.folder)) for local in range(len(self.ranks))},
+                args={local: ("-u", str(main)) for local in range(len(self.ranks))},
                 envs={
                     local: shared | {"RANK": str(rank), "ROLE_RANK": str(rank), "LOCAL_RANK": str(local)}
                     for local, rank in enumerate(self.ranks)

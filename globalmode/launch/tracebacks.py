@@ -6,16 +6,22 @@ import traceback
 from collections.abc import Sequence
 from traceback import FrameSummary, StackSummary, TracebackException
 
+from globalmode.errors import GlobalModeError
+
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _OVERRIDES = os.path.join(os.sep, "torch", "overrides.py")
 # What Python and torch put between the user's code and ours.
-_GLUE = re.compile(r"<frozen (runpy|importlib)|/runpy\.py$|/torch/(overrides|_ops|_compile)\.py$")
+_GLUE = re.compile(
+    r"<frozen (runpy|importlib)|/(runpy|globalmode_rank)\.py$|/torch/(overrides|_ops|_compile)\.py$"
+)
 _DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 
 
 def format_error(error: BaseException) -> str:
     described = TracebackException.from_exception(error)
-    pending = [described]
+    # An unexpected error that never passed through the user's code is our own bug, and needs our frames.
+    is_expected = isinstance(error, GlobalModeError | SyntaxError | KeyboardInterrupt)
+    pending = [described] if is_expected or _ordinary(described.stack) else []
     while pending:
         each = pending.pop()
         each.stack = _ordinary(each.stack)

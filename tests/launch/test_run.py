@@ -97,10 +97,9 @@ def test_script_with_its_own_process_group(tmp_path):
         import os, torch
         import torch.distributed as dist
 
-        assert not dist.is_initialized()
         dist.init_process_group("gloo")
         rank = dist.get_rank()
-        assert rank == int(os.environ["LOCAL_RANK"])
+        assert rank == int(os.environ["LOCAL_RANK"]) and dist.get_backend() == "gloo"
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1, bias=False))
         model(torch.tensor([[rank + 1.0]])).sum().backward()
         os.write(1, f"rank {rank} of {dist.get_world_size()}: {model.module.weight.grad.item()}\\n".encode())

@@ -16,7 +16,11 @@ from globalmode.launch.job import Job
 SEED = 0
 
 
-def run(job: Job) -> None:
+def main() -> None:
+    rank.main(_run)
+
+
+def _run(job: Job) -> None:
     settings = json.loads(os.environ.pop("GLOBALMODE_CHECK"))
     work, is_first = Path(settings["work"]), os.environ["RANK"] == "0"
     if is_first:
@@ -29,7 +33,7 @@ def run(job: Job) -> None:
     _seed()
     Journal(work).watch()
     os.chdir(settings["cwd"])
-    os.environ["PWD"] = sys.path[0] = settings["cwd"]
+    os.environ["PWD"] = settings["cwd"]
     if settings["is_reference"]:
         # Libraries that find torchrun's variables would behave as they do not under python.
         for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
@@ -43,10 +47,11 @@ def run(job: Job) -> None:
 def _run_untouched(job: Job) -> None:
     """With no rewriting and no mode, so that a fault of theirs cannot reach both sides."""
     sys.argv = [job.target, *job.args]
+    first = os.getcwd() if job.is_module else os.path.dirname(job.target)
+    sys.path[: 0 if sys.flags.safe_path else 1] = [first]
     if job.is_module:
         runpy.run_module(job.target, run_name="__main__", alter_sys=True)
     else:
-        sys.path[0] = os.path.dirname(os.path.realpath(job.target))
         runpy.run_path(job.target, run_name="__main__")
 
 
@@ -78,7 +83,3 @@ def _share_stdin(record: Path) -> None:
         os.close(writing)
 
     threading.Thread(target=relay, daemon=True).start()
-
-
-if __name__ == "__main__":
-    rank.main(run)

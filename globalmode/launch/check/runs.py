@@ -32,7 +32,7 @@ class Runs:
         outputs, recording = Outputs(folder / "stdout.txt"), folder / "modules.pickle"
         outputs.stdout.touch()
         sandbox = Sandbox(self.work, self._folders)
-        if not job.is_module and os.path.isabs(job.target):
+        if not job.is_module:
             job = replace(job, target=str(sandbox.inside(Path(job.target).resolve())))
         settings = {
             "work": str(self.work),
