@@ -1,16 +1,17 @@
 """Runs the tests marked with `harness.on_ranks` on pools of rank processes."""
 
 import inspect
+from collections import defaultdict
 
 import pytest
 
 from tests import harness
 
-_pools = harness.Pools()
+_pools = defaultdict(harness.Pools)
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "on_ranks(*world_sizes, timeout): run the body on real ranks")
+    config.addinivalue_line("markers", "on_ranks(*world_sizes, timeout, pool): run the body on real ranks")
 
 
 def pytest_generate_tests(metafunc):
@@ -35,9 +36,10 @@ def pytest_pyfunc_call(pyfuncitem):
     names = inspect.signature(pyfuncitem.obj).parameters
     arguments = {name: pyfuncitem.funcargs[name] for name in names if name in pyfuncitem.funcargs}
     job = harness.job_for(pyfuncitem.function, pyfuncitem.module, arguments)
-    _pools.run(pyfuncitem.callspec.params["world_size"], job, mark.kwargs["timeout"])
+    _pools[mark.kwargs["pool"]].run(pyfuncitem.callspec.params["world_size"], job, mark.kwargs["timeout"])
     return True
 
 
 def pytest_unconfigure():
-    _pools.close()
+    for pools in _pools.values():
+        pools.close()

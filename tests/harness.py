@@ -38,11 +38,14 @@ _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["torch", "torch.distributed", "numpy", "pytest"])
 
 
-def on_ranks(*world_sizes, timeout=TIME_LIMIT):
-    """Mark a test to run on every rank of a pool of each size, within `timeout` seconds."""
+def on_ranks(*world_sizes, timeout=TIME_LIMIT, pool=None):
+    """Mark a test to run on every rank of a pool of each size, within `timeout` seconds.
+
+    Tests that change a process for good, as by installing a device, name a `pool` to keep to themselves.
+    """
     if not world_sizes or not all(isinstance(size, int) and size > 0 for size in world_sizes):
         raise TypeError(f"on_ranks takes world sizes, as in @on_ranks(2, 3), not {world_sizes}")
-    return pytest.mark.on_ranks(*world_sizes, timeout=timeout)
+    return pytest.mark.on_ranks(*world_sizes, timeout=timeout, pool=pool)
 
 
 class Job(NamedTuple):
