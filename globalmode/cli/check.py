@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 from globalmode.cli.options import add_job_arguments, job_from
+from globalmode.launch import signals
 from globalmode.launch.check.compare import COARSE_TOLERANCES, DEFAULT_TOLERANCE, Comparer
 from globalmode.launch.check.runs import Run, Runs, differences
 from globalmode.launch.job import LaunchError
@@ -52,6 +53,7 @@ def _pattern(text: str) -> re.Pattern[str]:
         raise argparse.ArgumentTypeError(f"{text!r} is not a regular expression: {error}") from None
 
 
+@signals.unwinding()
 def main(args: argparse.Namespace) -> int:
     job = job_from(args)
     if job.ranks == 1:

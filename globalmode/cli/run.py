@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from globalmode.cli.options import add_job_arguments, count, job_from
+from globalmode.launch import signals
 from globalmode.launch.job import Cluster, LaunchError
 from globalmode.launch.report import require_writable, write_report
 from globalmode.launch.summary import summarize
@@ -32,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+@signals.unwinding()
 def main(args: argparse.Namespace) -> int:
     cluster = Cluster.from_flags(args.nnodes, args.node_rank, args.rdzv_endpoint)
     job = replace(job_from(args), cluster=cluster, all_output=args.all_output)
@@ -41,8 +43,8 @@ def main(args: argparse.Namespace) -> int:
         if report.resolve() == Path(job.target).resolve():
             raise LaunchError(f"--report {report} would overwrite the script. Name a page, as in out.html.")
     outcome = launch(job)
+    print(outcome.message, end="", file=sys.stderr)
     if outcome.status or cluster.index:
-        print(outcome.message, end="", file=sys.stderr)
         return outcome.status
     if not args.quiet:
         print(f"globalmode: {summarize(outcome.tallies)}", file=sys.stderr)

@@ -30,6 +30,8 @@ class Ending:
     """The last lines of a rank whose stderr was not shown."""
     stack: str = ""
     """faulthandler's dump, from a crash or from just before the launcher stopped the rank."""
+    thread_error: str = ""
+    """The first uncaught exception of another thread, which does not end a process."""
     tally: dict[str, Any] = field(default_factory=dict)
 
 

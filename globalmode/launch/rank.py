@@ -7,6 +7,7 @@ import json
 import os
 import signal
 import sys
+import threading
 import time
 from collections.abc import Callable
 from contextlib import redirect_stderr, suppress
@@ -47,7 +48,7 @@ def main(run: Callable[[Job], None] = run_script) -> NoReturn:
     faulthandler.enable(stack, all_threads=False)
     faulthandler.register(files.STACK_SIGNAL, stack, all_threads=False)
 
-    tally = Tally()
+    tally, thread_errors = Tally(), _watch_threads()
     try:
         _take_part(job, run, tally)
         ending = Ending(rank, "exit", 0, time.time(), tally=tally.to_json())
@@ -56,6 +57,8 @@ def main(run: Callable[[Job], None] = run_script) -> NoReturn:
             raise
         ending = _ending(rank, error)
     if os.getpid() == process:
+        if not job.all_output:
+            ending.thread_error = "".join(thread_errors)
         files.write(ending)
     sys.exit(ending.status)
 
@@ -103,6 +106,19 @@ def _kind(error: BaseException | None) -> Kind:
             return "echo"
         error = error.__cause__
     return "error"
+
+
+def _watch_threads() -> list[str]:
+    first: list[str] = []
+    show = threading.excepthook
+
+    def hook(caught: threading.ExceptHookArgs) -> None:
+        if not first and isinstance(caught.exc_value, Exception):
+            first.append(format_error(caught.exc_value))
+        show(caught)
+
+    threading.excepthook = hook
+    return first
 
 
 def _from_own_hook(error: BaseException) -> str:

@@ -12,9 +12,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from subprocess import Popen
-from types import FrameType
 from typing import TYPE_CHECKING
 
+from globalmode.launch import signals
 from globalmode.launch.endings import Ending, RankFiles
 from globalmode.launch.job import Interrupted, Job, cores
 from globalmode.launch.verdict import Outcome, judge
@@ -28,7 +28,6 @@ CATCH_UP_SECONDS = 5.0
 EXIT_SECONDS = 15.0
 """For a rank that is on its way out: `except KeyboardInterrupt`, `finally`, `atexit`."""
 KILL_SECONDS = 2
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
 def launch(
@@ -39,18 +38,18 @@ def launch(
     from globalmode.launch.machines import Machines
 
     machines = Machines(job.cluster, ranks, job.timeout)
-    with _Signals() as signals, tempfile.TemporaryDirectory(prefix="globalmode-") as folder:
-        group = _Group(job, machines, Path(folder), signals)
+    with signals.collected() as received, tempfile.TemporaryDirectory(prefix="globalmode-") as folder:
+        group = _Group(job, machines, Path(folder), received)
         try:
             group.start(entry, env or {})
             group.wait()
         finally:
             group.stop()
         outcome = group.outcome()
-    if signals.received and outcome.status:
+    if received.stops and outcome.status:
         # A script that handles the signal and ends well keeps its exit status, as under python.
         print(outcome.message, end="", file=sys.stderr)
-        raise Interrupted(signals.received[0])
+        raise Interrupted(received.stops[0])
     return outcome
 
 
@@ -77,36 +76,11 @@ def _environment(**variables: str) -> Iterator[None]:
                 os.environ[name] = value
 
 
-class _Signals:
-    """Collects the signals meant for the ranks, which have sessions of their own and miss the terminal's."""
-
-    def __init__(self) -> None:
-        self.received: list[int] = []
-        self.suspend = False
-        self._before = {number: signal.getsignal(number) for number in (*STOP_SIGNALS, signal.SIGTSTP)}
-
-    def __enter__(self) -> "_Signals":
-        for number, handler in self._before.items():
-            if handler != signal.SIG_IGN or number == signal.SIGINT:  # nohup keeps working
-                signal.signal(number, self._note)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        for number, handler in self._before.items():
-            signal.signal(number, handler)
-
-    def _note(self, number: int, _: FrameType | None) -> None:
-        if number == signal.SIGTSTP:
-            self.suspend = True
-        else:
-            self.received.append(number)
-
-
 class _Group:
     """The ranks of this machine."""
 
-    def __init__(self, job: Job, machines: "Machines", folder: Path, signals: _Signals) -> None:
-        self.job, self.machines, self.folder, self.signals = job, machines, folder, signals
+    def __init__(self, job: Job, machines: "Machines", folder: Path, received: signals.Received) -> None:
+        self.job, self.machines, self.folder, self.received = job, machines, folder, received
         first = sum(machines.sizes[: job.cluster.index])
         self.ranks = range(first, first + machines.sizes[job.cluster.index])
         self.files = {rank: RankFiles(folder, rank) for rank in self.ranks}
@@ -141,11 +115,14 @@ class _Group:
         self.processes = {self.ranks[local]: each.proc for local, each in context.subprocess_handlers.items()}
 
     def _shared_environment(self) -> dict[str, str]:
+        import torch
+
         from globalmode.launch.machines import interface
 
         job, machines = self.job, self.machines
         defaults = {
-            "OMP_NUM_THREADS": max(1, cores() // len(self.ranks)),
+            # Torch's own default leaves hyperthreads out.
+            "OMP_NUM_THREADS": max(1, min(cores(), torch.get_num_threads()) // len(self.ranks)),
             "TORCH_NCCL_ASYNC_ERROR_HANDLING": 1,
             "GLOO_SOCKET_IFNAME": interface(job.cluster),
             "NCCL_SOCKET_IFNAME": interface(job.cluster) if job.cluster.machines == 1 else None,
@@ -178,15 +155,15 @@ class _Group:
         patience = float(os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", EXIT_SECONDS))
         while running := self._running():
             now = time.monotonic()
-            if self.signals.received and interrupted_at is None:
+            if self.received.stops and interrupted_at is None:
                 interrupted_at = now
-                self._signal(self.signals.received[0])
+                self._signal(self.received.stops[0])
                 self._signal(signal.SIGCONT)
             if failed_at is None and self._something_failed():
                 failed_at = now
                 self.machines.tell(failing=True)
             if interrupted_at is not None:
-                if now - interrupted_at > patience or self.signals.received.count(signal.SIGINT) > 1:
+                if now - interrupted_at > patience or self.received.stops.count(signal.SIGINT) > 1:
                     return
             elif failed_at is not None:
                 leaving = any(self.files[rank].ending.exists() for rank in running)
@@ -194,7 +171,7 @@ class _Group:
                     return
             elif self._overdue(running):
                 return
-            if self.signals.suspend:
+            if self.received.suspend:
                 self._suspend()
             for rank in running:
                 self.files[rank].trim()
@@ -224,7 +201,7 @@ class _Group:
         return late and not all(self.files[rank].ending.exists() for rank in running)
 
     def _suspend(self) -> None:
-        self.signals.suspend = False
+        self.received.suspend = False
         self._signal(signal.SIGSTOP)
         os.kill(os.getpid(), signal.SIGSTOP)
         self._signal(signal.SIGCONT)
@@ -261,11 +238,11 @@ class _Group:
         while not all("endings" in news for news in machines.news.values()):
             if deadline is None and self._something_failed():
                 deadline = time.monotonic() + CATCH_UP_SECONDS + EXIT_SECONDS
-            if self.signals.received or machines.lost() or (deadline and time.monotonic() > deadline):
+            if self.received.stops or machines.lost() or (deadline and time.monotonic() > deadline):
                 break
             time.sleep(POLL_SECONDS)
         news = dict(machines.news)
         machines.close(KILL_SECONDS)
         endings = [Ending(**fields) for each in news.values() for fields in each.get("endings", [])]
         missing = [index for index, each in news.items() if "endings" not in each]
-        return judge(endings, missing, interrupted=bool(self.signals.received))
+        return judge(endings, missing, interrupted=bool(self.received.stops))

@@ -2,7 +2,7 @@
 
 import signal
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from globalmode.launch.endings import Ending
 from globalmode.launch.tally import Tally
@@ -17,8 +17,17 @@ class Outcome:
 
 
 def judge(endings: Sequence[Ending], lost_machines: Sequence[int], *, interrupted: bool) -> Outcome:
-    """Find the cause among its consequences: ranks that lost a peer, disagreed with it, or were stopped."""
     endings = sorted(endings, key=lambda ending: ending.rank)
+    outcome = _find_cause(endings, lost_machines, interrupted)
+    # If a thread of the first rank failed, Python has shown that already.
+    if (hidden := [ending for ending in endings if ending.thread_error]) and hidden[0].rank:
+        aside = f"globalmode: a thread failed on {_name(hidden)}:\n{hidden[0].thread_error}"
+        return replace(outcome, message=aside + outcome.message)
+    return outcome
+
+
+def _find_cause(endings: Sequence[Ending], lost_machines: Sequence[int], interrupted: bool) -> Outcome:
+    """Look past the consequences: ranks that lost a peer, disagreed with it, or were stopped."""
     failures = [ending for ending in endings if ending.status]
     if not failures and not lost_machines:
         return Outcome(0, tallies=[Tally.from_json(ending.tally) for ending in endings])

@@ -74,6 +74,15 @@ def test_exception_on_one_rank_hides_the_lost_connections(tmp_path):
     )
 
 
+def test_error_in_a_thread_of_a_hidden_rank_shows(tmp_path):
+    statement = "import threading; t = threading.Thread(target=lambda: 1 / 0); t.start(); t.join()"
+    write(tmp_path / "script.py", ONE_RANK.format(statement))
+    result = globalmode("run", "-n", 2, "-q", "script.py", cwd=tmp_path)
+    assert result.returncode == 0
+    assert result.stderr.startswith("globalmode: a thread failed on rank 1:\nTraceback")
+    assert result.stderr.endswith("ZeroDivisionError: division by zero\n")
+
+
 def test_one_rank_exits_with_its_own_words(tmp_path):
     result = run_with_rank_one("print('disk full', file=sys.stderr); os._exit(5)", tmp_path)
     assert (result.returncode, result.stderr) == (5, "disk full\nglobalmode: rank 1 exited with status 5.\n")

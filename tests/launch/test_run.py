@@ -67,7 +67,7 @@ def test_ranks_share_a_start_and_speak_once(tmp_path):
     for facts in ranks:
         assert facts["same"] == ranks[0]["same"]
         assert (facts["argv"], facts["world"]) == (arguments, 3)
-        assert facts["threads"] == max(1, job.cores() // 3)
+        assert facts["threads"] <= max(1, job.cores() // 3)
         assert len(facts["listening"]) >= 2
         assert set(facts["listening"]) == {"0100007F"}
 

@@ -72,7 +72,8 @@ class Comparer:
         if one.dtype.kind == "O":
             return self.values(one.tolist(), many.tolist())
         if one.dtype.names:
-            return self.values(*({name: array[name] for name in one.dtype.names} for array in (one, many)))
+            a, b = ({name: array[name] for name in one.dtype.names} for array in (one, many))
+            return self.values(a, b)
         if one.dtype.kind in "fc":
             tolerance = self.tolerance_for(dtype or one.dtype.name)
             wrong = ~np.isclose(many, one, rtol=tolerance, atol=tolerance, equal_nan=True)

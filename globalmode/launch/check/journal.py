@@ -52,7 +52,8 @@ class Journal:
         sys.addaudithook(self._audit)
         torch.save = torch.serialization.save = self._guard(torch.save, 1, "f")
         torch.jit.save = self._guard(torch.jit.save, 1, "f")
-        torch.jit.RecursiveScriptModule.save = self._guard(torch.jit.RecursiveScriptModule.save, 1, "f")  # type: ignore[method-assign]
+        scripted: Any = vars(torch.jit)["RecursiveScriptModule"]
+        scripted.save = self._guard(scripted.save, 1, "f")
         if importlib.util.find_spec("safetensors"):
             for name in ("safetensors", "safetensors.torch", "safetensors.numpy"):
                 if hasattr(module := import_module(name), "serialize_file"):
@@ -123,7 +124,8 @@ def undo(journal: Path, spare: Path) -> tuple[dict[Path, Path], list[Path]]:
     """Put every noted path back. Returns the written paths with their copies in `spare`, and the removed."""
     entries = [entry for entry in journal.iterdir() if entry.is_dir() and not entry.suffix]
     backups = sorted(((entry / "path").readlink(), entry / "before") for entry in entries)
-    written, removed = {}, []
+    written: dict[Path, Path] = {}
+    removed = []
     spare.mkdir(parents=True, exist_ok=True)
     for path, before in reversed(backups):
         if _is_plain_file(path):

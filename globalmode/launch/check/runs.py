@@ -5,6 +5,7 @@ import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from globalmode.launch import signals
 from globalmode.launch.check.compare import Comparer
 from globalmode.launch.check.sandbox import Outputs, Sandbox
 from globalmode.launch.job import Job
@@ -50,7 +51,8 @@ class Runs:
         try:
             outcome = launch(job, entry="globalmode.launch.check.rank", env=env)
         finally:
-            sandbox.collect(outputs, folder)
+            with signals.postponed():
+                sandbox.collect(outputs, folder)
         return Run(outcome, outputs, recording)
 
     def at_home(self, text: str) -> str:
