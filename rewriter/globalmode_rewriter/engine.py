@@ -84,7 +84,7 @@ def _rewrite(source: bytes, found: Survey, file: str, may_enter: bool) -> Result
     if not (context.is_converted or enters):
         return Result(source, notes)
     text = header.add_header(converted, found, context.alias, enters=enters).code
-    text = _restore_dropped_spaces(found.text, tree.code, text)
+    text = _restore_dropped_spaces(found, tree.code, text)
     return Result(text.encode(found.encoding), notes, changed=True, alias=context.alias)
 
 
@@ -98,16 +98,17 @@ def _parse(text: str, file: str) -> cst.Module:
         raise RewriteError(file, line, f"libcst cannot read this: {message.splitlines()[0]}") from None
 
 
-def _restore_dropped_spaces(original: str, printed: str, converted: str) -> str:
-    """libcst prints a few forms without a blank that they had: `except E :`, a leading form feed."""
-    if printed == original:
+def _restore_dropped_spaces(found: Survey, printed: str, converted: str) -> str:
+    """libcst prints a few forms without a blank that they had: `except E :`, a form feed, a last newline."""
+    if printed == found.text:
         return converted
-    old, plain, new = (io.StringIO(text, newline="").readlines() for text in (original, printed, converted))
-    if len(old) == len(plain):
-        for block in difflib.SequenceMatcher(None, plain, new).get_matching_blocks():
-            new[block.b : block.b + block.size] = old[block.a : block.a + block.size]
-    ending = original[len(original.rstrip("\r\n")) :]
-    return "".join(new).rstrip("\r\n") + ending
+    old, plain, new = (io.StringIO(text, newline="").readlines() for text in (found.text, printed, converted))
+    last = found.tree.body[-1].end_lineno or len(old)  # Only comments follow, and they never change.
+    del new[len(new) - len(plain[last:]) :]
+    for block in difflib.SequenceMatcher(None, plain[:last], new).get_matching_blocks():
+        new[block.b : block.b + block.size] = old[block.a : block.a + block.size]
+    ending = old[last - 1][len(old[last - 1].rstrip("\r\n")) :]
+    return "".join([*new[:-1], new[-1].rstrip("\r\n"), ending, *old[last:]])
 
 
 @contextmanager
