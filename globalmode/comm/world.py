@@ -8,6 +8,8 @@ import random
 import socket
 import sys
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -72,7 +74,8 @@ def start() -> None:
         try:
             if not dist.is_initialized():
                 _start_group(has_gpu, patience)
-            _link = Link(_torch.private_gloo("globalmode", patience), patience.total_seconds())
+            with _patient_threads():
+                _link = Link(_torch.private_gloo("globalmode", patience), patience.total_seconds())
         except (RuntimeError, ValueError) as error:
             raise GlobalModeError(
                 f"rank {rank()} of {world_size()} could not connect to the others at {caller()}: {error}\n"
@@ -89,6 +92,13 @@ def start() -> None:
             _link.nccl = dist.new_group(backend="nccl", timeout=patience)
         _adopt_random_state(objects.broadcast_object(_random_state(None not in gpus)))
         _link.timeout = timeout
+
+
+def start_lone_group() -> None:
+    """Give a world of one rank a process group, which we never need but other libraries may."""
+    _keep_to_loopback()
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    atexit.register(_stop_group)
 
 
 def link() -> Link:
@@ -200,8 +210,7 @@ def _start_group(has_gpu: bool, timeout: timedelta) -> None:
     size, path = world_size(), os.environ.get("GLOBALMODE_STORE")
     neighbours = size if path else _variable("LOCAL_WORLD_SIZE", 1)
     if neighbours == size:
-        for name in "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME":
-            os.environ.setdefault(name, "lo0" if sys.platform == "darwin" else "lo")
+        _keep_to_loopback()
     own_gpus = has_gpu and dist.is_nccl_available() and neighbours <= torch.cuda.device_count()
     store = dist.FileStore(path, size) if path else None
     if store is not None:
@@ -211,6 +220,30 @@ def _start_group(has_gpu: bool, timeout: timedelta) -> None:
     dist.init_process_group(backend, store=store, rank=rank(), world_size=size, timeout=timeout)
     sys.excepthook = hook  # torch's own would put "[rank0]:" before every line of a traceback.
     atexit.register(_stop_group)
+
+
+@contextmanager
+def _patient_threads() -> Iterator[None]:
+    """Threads started in here do not push a running thread off its core when they wake.
+
+    Gloo's socket thread spins on a lock that a sender holds. Where ranks fill all cores it would displace
+    that very sender, and turn a collective of 0.2 ms into a whole time slice.
+    """
+    is_changed = False
+    if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            is_changed = True
+    try:
+        yield
+    finally:
+        if sys.platform == "linux" and is_changed:
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+
+
+def _keep_to_loopback() -> None:
+    for name in "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME":
+        os.environ.setdefault(name, "lo0" if sys.platform == "darwin" else "lo")
 
 
 def _stop_group() -> None:
