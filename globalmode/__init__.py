@@ -19,18 +19,34 @@ if TYPE_CHECKING:
     from globalmode.comm.world import placement as placement
     from globalmode.comm.world import rank as rank
     from globalmode.comm.world import world_size as world_size
+    from globalmode.convert import from_local as from_local
+    from globalmode.convert import gather as gather
+    from globalmode.convert import to_global as to_global
     from globalmode.custom_op import op as op
     from globalmode.custom_op import register_rule as register_rule
+    from globalmode.dispatch import GlobalTensor as GlobalTensor
+    from globalmode.dtensor import from_dtensor as from_dtensor
+    from globalmode.dtensor import to_dtensor as to_dtensor
     from globalmode.layouts import Placement as Placement
+    from globalmode.mode import current_global_mode as current_global_mode
+    from globalmode.mode import global_mode as global_mode
     from globalmode.rules.rule import Rule as Rule
 
 _HOMES = {
+    "GlobalTensor": "dispatch",
+    "current_global_mode": "mode",
+    "global_mode": "mode",
+    "from_local": "convert",
+    "gather": "convert",
+    "to_global": "convert",
     "Placement": "layouts",
     "Rule": "rules.rule",
+    "from_dtensor": "dtensor",
     "op": "custom_op",
     "placement": "comm.world",
     "rank": "comm.world",
     "register_rule": "custom_op",
+    "to_dtensor": "dtensor",
     "trace": "comm.tracing",
     "world_size": "comm.world",
 }

@@ -7,11 +7,11 @@ from functools import cache
 from typing import Any, TypeAlias
 
 import torch
+import torch.utils._contextlib
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._pytree import tree_flatten as tree_flatten
 from torch.utils._pytree import tree_map as tree_map
 from torch.utils._pytree import tree_unflatten as tree_unflatten
-import torch.utils._contextlib
 
 Op: TypeAlias = "torch._ops.OpOverload[..., Any]"
 Schema: TypeAlias = torch._C.FunctionSchema
@@ -50,13 +50,21 @@ def _composite(op: Op, *keys: str) -> Callable[..., Any] | None:
     for name in keys:
         key = getattr(torch.DispatchKey, name)
         if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key):
-            return lambda *args, **kwargs: op._op_dk(key, *args, **kwargs)  # noqa: B023
+            return lambda *args, **kwargs: op._op_dk(key, *args, **kwargs)
     return None
 
 
 def implicit_kernel(op: Op) -> Callable[..., Any] | None:
     """The kernel that autograd would have replaced the op by, had inference mode not skipped autograd."""
     return _composite(op, "CompositeImplicitAutograd") if torch._C._dispatch_has_kernel(op.name()) else None
+
+
+def has_own_kernel(op: Op) -> bool:
+    """Whether a backend overrides the op's implicit kernel."""
+    return any(
+        torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
+        for key in (torch.DispatchKey.CPU, torch.DispatchKey.CUDA)
+    )
 
 
 def explicit_kernel(op: Op) -> Callable[..., Any] | None:
@@ -88,11 +96,29 @@ def fake_tensors() -> Iterator[None]:
 make_wrapper = torch.Tensor._make_wrapper_subclass
 no_subclass_function = torch._C.DisableTorchFunctionSubclass
 any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad  # type: ignore[attr-defined]
-any_autocast = torch._C._is_any_autocast_enabled
+has_storage: Callable[[torch.Tensor], bool] = torch._C._has_storage
 TensorBase = torch._C.TensorBase
 data_property: Any = TensorBase.__dict__["data"]
 parse_to: Callable[..., Any] = torch._C._nn._parse_to
 """What `.to()` makes of its arguments: device, dtype, non_blocking and memory format."""
+
+
+TRANSFORMED = "under forward-mode differentiation or torch.func"
+_any_autocast = torch._C._is_any_autocast_enabled
+_any_transform = torch._C._are_functorch_transforms_active
+
+
+def call_context() -> object:
+    """The settings, grad mode aside, that change what a torch function does."""
+    if torch.autograd.forward_ad._current_level >= 0 or _any_transform():
+        return TRANSFORMED
+    if not _any_autocast():
+        return torch.get_default_dtype()
+    casts = [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")]
+    extension = extension_device_type()
+    if hasattr(torch, extension):
+        casts.append(torch.is_autocast_enabled(extension) and torch.get_autocast_dtype(extension))
+    return torch.get_default_dtype(), *casts
 
 
 def set_bits(tensor: torch.Tensor, bits: tuple[bool, bool]) -> torch.Tensor:
@@ -147,14 +173,24 @@ def is_fake(tensor: torch.Tensor) -> bool:
 
 
 def reads_value(op: Op) -> bool:
-    """Whether this is the op behind `item()`, `float()` and `bool()`."""
-    return op is torch.ops.aten._local_scalar_dense.default
+    """Whether this is an op behind `item()`, `float()` and `bool()`."""
+    aten = torch.ops.aten
+    return op in (aten._local_scalar_dense.default, aten.item.default, aten.is_nonzero.default)
 
 
 def constant_when_compiled(function: Any) -> Any:
     """`torch.compiler.assume_constant_result`, without its second or so of importing the compiler."""
     function._dynamo_marked_constant = True
     return function
+
+
+def autograd_restored() -> Any:
+    """A context in which autograd records again inside an op's kernel, where the dispatcher turns it off."""
+    keys = torch._C.DispatchKey
+    excluded = torch._C._dispatch_tls_local_exclude_set()
+    for key in (keys.AutogradFunctionality, keys.AutogradOther, keys.ADInplaceOrView):
+        excluded = excluded.remove(key)
+    return torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded)
 
 
 def is_hooked(module: torch.nn.Module) -> bool:
@@ -179,6 +215,9 @@ def is_intercepted() -> bool:
 
 
 # Autograd
+
+ENGINE_FRAME = "_engine_run_backward"
+"""The innermost Python function while autograd works on the calling thread."""
 
 current_node: Callable[[], Any] = torch._C._current_autograd_node
 backward_pass_id = torch._C._current_graph_task_id

@@ -1,0 +1,242 @@
+"""`sbp.auto`: whole tensors are split between samples when they reach heavy work.
+
+Going from broadcast to split sends nothing, so the batch is found however it came into the program.
+Only the operand that carries the samples is split here; the op's rule then slices the others to match.
+"""
+
+import math
+from collections import deque
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+from weakref import ref
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from globalmode import _torch
+from globalmode.comm import tracing
+from globalmode.dispatch import GlobalTensor
+from globalmode.dispatch.arguments import operands, substituted
+from globalmode.dispatch.calls import call
+from globalmode.dispatch.fingerprints import compare_once
+from globalmode.layouts import Layout, Placement, balanced
+from globalmode.mode.block import Block
+from globalmode.sbp import split
+from globalmode.tensor import crossings
+from globalmode.tensor.form import can_be_global
+from globalmode.tensor.sharding import Sharding
+
+Batch = tuple[list[Tensor], int] | None
+"""The operands that carry the samples, and along which dimension."""
+
+
+def _rows(input: Tensor, *_: Any, **__: Any) -> Batch:
+    return ([input], 0) if input.ndim > 1 and not _is_weight(input) else None
+
+
+def _images(input: Tensor, weight: Tensor, *_: Any, **__: Any) -> Batch:
+    return _rows(input) if input.ndim == weight.ndim else None
+
+
+def _tokens(
+    input: Tensor, weight: Tensor, padding_idx: Any = None, max_norm: Any = None, *_: Any, **__: Any
+) -> Batch:
+    # A vector of indices is as likely to be positions as samples, and looking it up whole is cheap.
+    return _rows(input) if max_norm is None else None
+
+
+def _product(
+    input: Tensor, other: Tensor | None = None, *_: Any, mat2: Tensor | None = None, **__: Any
+) -> Batch:
+    other = mat2 if other is None else other
+    if not isinstance(input, Tensor) or not isinstance(other, Tensor):
+        return None
+    if other.ndim > max(input.ndim, 2):
+        return _rows(other)
+    if _is_weight(input) and other.ndim == 2 and not _is_weight(other):
+        return [other], 1
+    return _rows(input)
+
+
+def _added_product(input: Tensor, *factors: Tensor, **named: Any) -> Batch:
+    return _product(
+        *factors, *(named[name] for name in ("mat1", "mat2", "batch1", "batch2") if name in named)
+    )
+
+
+def _attention(query: Tensor, *_: Any, **__: Any) -> Batch:
+    return _rows(query) if query.ndim > 2 else None
+
+
+def _multi_head(query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Batch:
+    return ([query, key, value], 1) if query.ndim == 3 else None
+
+
+def _recurrent(input: Tensor, *rest: Any) -> Batch:
+    is_packed = isinstance(rest[2], list | tuple)
+    return None if is_packed or input.ndim != 3 else ([input], 0 if rest[-1] else 1)
+
+
+def _einsum(equation: Any, *given: Any) -> Batch:
+    tensors = operands(given)
+    if not isinstance(equation, str) or len(tensors) < 2:
+        return None
+    inputs, _, output = equation.replace(" ", "").partition("->")
+    lead = "..." if output.startswith("...") or not output else output[0]
+    for letters, tensor in zip(inputs.split(","), tensors):
+        if (
+            letters.startswith(lead)
+            and (lead != "..." or tensor.ndim > len(letters) - 3)
+            and not _is_weight(tensor)
+        ):
+            return [tensor], 0
+    return None
+
+
+def _is_weight(tensor: Tensor) -> bool:
+    return isinstance(tensor, torch.nn.Parameter) or isinstance(_torch.base(tensor), torch.nn.Parameter)
+
+
+# What one process would compute, for calls that the router never sees because nothing in them is global.
+
+
+def _product_flops(result: Tensor, tensors: list[Tensor]) -> int:
+    return 2 * result.numel() * tensors[0].shape[-1]
+
+
+def _convolution_flops(result: Tensor, tensors: list[Tensor]) -> int:
+    return 2 * result.numel() * math.prod(tensors[1].shape[1:])
+
+
+def _transposed_flops(result: Tensor, tensors: list[Tensor]) -> int:
+    return _convolution_flops(tensors[0], tensors)
+
+
+def _attention_flops(result: Tensor, tensors: list[Tensor]) -> int:
+    return 2 * (tensors[0].numel() + result.numel()) * tensors[1].shape[-2]
+
+
+def _weight_flops(result: Any, tensors: list[Tensor]) -> int:
+    """For layers that multiply every row by each of their matrices."""
+    rows = math.prod(tensors[0].shape[:-1])
+    return 2 * rows * sum(t.numel() for t in tensors if isinstance(t, torch.nn.Parameter) and t.ndim == 2)
+
+
+def _none(result: Any, tensors: list[Tensor]) -> int:
+    return 0
+
+
+Finder = Callable[..., Batch]
+Counter = Callable[[Any, list[Tensor]], int]
+
+_HEAVY: dict[Any, tuple[Finder, Counter]] = {
+    F.linear: (_rows, _product_flops),
+    F.bilinear: (_rows, _none),
+    F.embedding: (_tokens, _none),
+    F.scaled_dot_product_attention: (_attention, _attention_flops),
+    F.multi_head_attention_forward: (_multi_head, _weight_flops),
+    torch.einsum: (_einsum, _none),
+    Tensor.__rmatmul__: (lambda self, other: _product(other, self), _none),
+    **dict.fromkeys([F.conv1d, F.conv2d, F.conv3d], (_images, _convolution_flops)),
+    **dict.fromkeys(
+        [F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d], (_images, _transposed_flops)
+    ),
+    **dict.fromkeys(
+        [torch.matmul, torch.mm, torch.bmm, Tensor.matmul, Tensor.__matmul__, Tensor.mm, Tensor.bmm],
+        (_product, _product_flops),
+    ),
+    **dict.fromkeys(
+        [torch.addmm, torch.baddbmm, Tensor.addmm, Tensor.baddbmm],
+        (_added_product, lambda result, tensors: _product_flops(result, tensors[1:])),
+    ),
+    **dict.fromkeys([torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu], (_recurrent, _weight_flops)),
+    **dict.fromkeys(
+        [torch.lstm_cell, torch.gru_cell, torch.rnn_tanh_cell, torch.rnn_relu_cell], (_rows, _weight_flops)
+    ),
+}
+
+_flattened: deque[tuple[ref[Tensor], int]] = deque(maxlen=8)
+"""The latest tensors whose first dimension was merged with others, and how many samples each holds."""
+
+
+def _reshape(block: Block, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    source = args[0] if args else None
+    if type(source) is GlobalTensor:
+        result = call(func, args, kwargs)
+        if not source._part.form.layout.is_broadcast:
+            return result
+    else:
+        result = func(*args, **kwargs)
+    if source is not None and 1 < result.ndim < source.ndim and result.shape[0] > source.shape[0] > 0:
+        samples = _samples(source, 0)
+        if result.shape[0] % samples == 0:
+            _flattened.append((ref(result), samples))
+    return result
+
+
+def _samples(tensor: Tensor, dim: int) -> int:
+    return next(
+        (count for known, count in tuple(_flattened) if dim == 0 and known() is tensor), tensor.shape[dim]
+    )
+
+
+def _heavy(block: Block, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if args and type(args[0]) is GlobalTensor and not args[0]._part.form.layout.is_broadcast:
+        return call(func, args, kwargs)
+    tensors = operands(args, kwargs)
+    spread = [tensor for tensor in tensors if type(tensor) is GlobalTensor]
+    if any(not tensor.global_layout.is_broadcast for tensor in spread):
+        return call(func, args, kwargs)
+    placement = spread[0].placement if spread else block.placement
+    assert placement is not None
+    pieces = {}
+    if len(placement.flat) > 1 and _torch.call_context() is not _torch.TRANSFORMED:
+        with _torch.no_torch_function():
+            try:
+                batch = _HEAVY[func][0](*args, **kwargs)
+            except (TypeError, AttributeError, IndexError):  # the call itself will say what is wrong
+                batch = None
+            if batch is not None and all(map(can_be_global, tensors)) and _samples(batch[0][0], batch[1]) > 1:
+                pieces = {id(tensor): _split(tensor, batch[1], placement) for tensor in batch[0]}
+    if not pieces:
+        return _counted(block, func, args, kwargs)
+    return call(func, *substituted(args, kwargs, [pieces.get(id(tensor), tensor) for tensor in tensors]))
+
+
+def _split(tensor: Tensor, dim: int, placement: Placement) -> GlobalTensor:
+    if type(tensor) is not GlobalTensor:
+        compare_once(tensor)
+    samples = _samples(tensor, dim)
+    return crossings.borrowed(
+        tensor, _between_samples(placement, tensor.device.type, tuple(tensor.shape), dim, samples)
+    )
+
+
+@lru_cache(maxsize=256)
+def _between_samples(
+    placement: Placement, device_type: str, shape: tuple[int, ...], dim: int, samples: int
+) -> Sharding:
+    extents = [count * shape[dim] // samples for count in balanced(samples, *placement.shape)]
+    return Sharding(
+        Layout.of(placement.with_type(device_type), [split(dim)] * placement.ndim, shape, {dim: extents})
+    )
+
+
+def _counted(block: Block, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Make the call as it is, and count its arithmetic if every rank does all of it."""
+    tensors = operands(args, kwargs)
+    if any(type(tensor) is GlobalTensor for tensor in tensors):
+        return call(func, args, kwargs)
+    result = func(*args, **kwargs)
+    is_real = result is not NotImplemented and all(map(can_be_global, tensors))
+    if tracing.listeners and is_real and (flops := _HEAVY[func][1](result, tensors)):
+        tracing.record_work(flops, flops, is_split=False)
+    return result
+
+
+_RESHAPES = [Tensor.view, Tensor.reshape, Tensor.flatten, torch.reshape, torch.flatten]
+
+COUNTED = dict.fromkeys(_HEAVY, _counted)
+HANDLERS = dict.fromkeys(_HEAVY, _heavy) | dict.fromkeys(_RESHAPES, _reshape)

@@ -1,0 +1,80 @@
+"""`.to`, `.cuda` and `.cpu` inside a block."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from globalmode import _torch
+from globalmode.comm import world
+from globalmode.dispatch import GlobalTensor
+from globalmode.dispatch.calls import call
+from globalmode.dispatch.fingerprints import compare_once
+from globalmode.mode import callers
+from globalmode.mode.block import Block
+from globalmode.tensor import crossings
+from globalmode.tensor.form import can_be_global
+
+
+def own_device(device: Any) -> torch.device:
+    """This rank's device of the type that `device` names. A bare index means the accelerator."""
+    if isinstance(device, int):
+        accelerator = torch.accelerator.current_accelerator()
+        return world.local_device("cuda" if accelerator is None else accelerator.type)
+    device = torch.device(device)
+    if device.type == "cuda" or device.type == _torch.extension_device_type():
+        return world.local_device(device.type)
+    return device  # type: ignore[no-any-return]
+
+
+def _names_device(value: Any) -> bool:
+    return isinstance(value, str | torch.device) or type(value) is int
+
+
+def _with_own_device(args: Any, kwargs: dict[str, Any]) -> tuple[torch.device | None, Any, dict[str, Any]]:
+    """The device that the arguments of a `.to()` name, if any, and the arguments with this rank's in it."""
+    if args and _names_device(args[0]):
+        device = own_device(args[0])
+        return device, (device, *args[1:]), kwargs
+    if kwargs.get("device") is not None:
+        device = own_device(kwargs["device"])
+        return device, args, kwargs | {"device": device}
+    return None, args, kwargs
+
+
+def _to(block: Block, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    tensor = args[0]
+    device, rest, kwargs = _with_own_device(args[1:], kwargs)
+    if type(tensor) is GlobalTensor:
+        return call(Tensor.to, (tensor, *rest), kwargs) if block.is_enabled else tensor.to(*rest, **kwargs)
+    if device is None and rest and type(rest[0]) is GlobalTensor:
+        device = rest[0].device
+    if device is None or device.type == "meta" or not block.is_explicit or not _may_spread(tensor):
+        return Tensor.to(tensor, *rest, **kwargs)
+
+    # The tensor is split where it is, so that only this rank's piece travels to the device.
+    compare_once(tensor)
+    sharding = block.sharding(tuple(tensor.shape), tensor.device.type, can_sum=tensor.dtype != torch.bool)
+    return call(Tensor.to, (crossings.mirrored(tensor, sharding), *rest), kwargs)
+
+
+def _may_spread(tensor: Tensor) -> bool:
+    return can_be_global(tensor) and not isinstance(tensor, torch.nn.Parameter) and not callers.stays_plain()
+
+
+def _cuda(block: Block, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    options = dict(zip(("device", "non_blocking"), args[1:])) | kwargs
+    return _to(block, Tensor.to, args[:1], options | {"device": "cuda"})
+
+
+def _cpu(block: Block, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    return _to(block, Tensor.to, args[:1], kwargs | {"device": "cpu"})
+
+
+def _parse_to(block: Block, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """`Module.to` reads its arguments with this."""
+    _, args, kwargs = _with_own_device(args, kwargs)
+    return func(*args, **kwargs)
+
+
+HANDLERS = {Tensor.to: _to, Tensor.cuda: _cuda, Tensor.cpu: _cpu, _torch.parse_to: _parse_to}

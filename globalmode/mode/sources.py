@@ -1,0 +1,180 @@
+"""Source ops: the factories, which make a tensor out of host data or out of nothing."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from globalmode.comm import agreement, world
+from globalmode.dispatch import GlobalTensor
+from globalmode.dispatch.arguments import operands
+from globalmode.dispatch.calls import call
+from globalmode.dispatch.draws import note_draw
+from globalmode.mode import callers
+from globalmode.mode.block import Block
+from globalmode.mode.devices import own_device
+from globalmode.tensor import crossings
+from globalmode.tensor.base import wrap
+from globalmode.tensor.form import can_be_global, form_of
+
+
+def _functions(namespace: Any, names: str) -> list[Any]:
+    return [getattr(namespace, name) for name in names.split() if hasattr(namespace, name)]
+
+
+# These can be made piece by piece.
+_CONSTANT = {torch.empty: None, torch.zeros: 0, torch.ones: 1, torch.full: ...}
+_UNINITIALISED = [
+    *_functions(torch, "empty empty_strided empty_permuted empty_like"),
+    *_functions(Tensor, "new_empty new_empty_strided"),
+]
+_RANDOM = _functions(torch, "rand randn randint randperm normal rand_like randn_like randint_like")
+# These may return the memory that they are given.
+_SHARING = _functions(torch, "as_tensor asarray")
+# These take their defaults from a tensor.
+_PATTERNED = [
+    *_functions(torch, "empty_like zeros_like ones_like full_like rand_like randn_like randint_like"),
+    *_functions(Tensor, "new_empty new_empty_strided new_zeros new_ones new_full new_tensor"),
+]
+_FACTORIES = {
+    *_CONSTANT,
+    *_UNINITIALISED,
+    *_RANDOM,
+    *_SHARING,
+    *_PATTERNED,
+    *_functions(torch, "tensor scalar_tensor arange range linspace logspace eye tril_indices triu_indices"),
+    *_functions(torch, "bartlett_window blackman_window hamming_window hann_window kaiser_window"),
+    *_functions(torch.fft, "fftfreq rfftfreq"),
+}
+_SPARSE = _functions(torch, "sparse_coo_tensor sparse_csr_tensor sparse_csc_tensor sparse_compressed_tensor")
+
+
+def _local(block: Block, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Only the device changes: any index means this rank's."""
+    if kwargs.get("device") is not None:
+        kwargs = kwargs | {"device": own_device(kwargs["device"])}
+    if block.is_enabled and _has_global(args, kwargs):
+        return call(func, args, kwargs)
+    return func(*args, **kwargs)
+
+
+def _has_global(args: Any, kwargs: dict[str, Any]) -> bool:
+    # Host data can be a long list, and torch reads the tensors in one as numbers anyway.
+    return any(type(value) is GlobalTensor for value in (*args, *kwargs.values()))
+
+
+def _destination(block: Block, func: Any, args: Any, kwargs: dict[str, Any]) -> torch.device | None:
+    """The device that the block moves a result to, if the call leaves it to the default."""
+    takes_device = func in _PATTERNED or (func in _SHARING and bool(operands(args[:1])))
+    if not block.moves or takes_device or kwargs.get("device") is not None or _must_stay(kwargs):
+        return None
+    assert block.placement is not None
+    return None if torch.get_default_device().type == "meta" else world.local_device(block.placement.type)
+
+
+def _must_stay(kwargs: dict[str, Any]) -> bool:
+    return kwargs.get("out") is not None or bool(kwargs.get("pin_memory"))
+
+
+def _plain(block: Block, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """A plain tensor, on the block's type of device."""
+    device = _destination(block, func, args, kwargs)
+    if device is not None and callers.is_torch() and not callers.is_layer():
+        device = None
+    result = _local(block, func, args, kwargs)
+    if (
+        func in _UNINITIALISED
+        and type(result) is Tensor
+        and world.world_size() > 1
+        and not callers.is_torch()
+    ):
+        result.detach().zero_()  # a plain tensor has to be equal on all ranks, also where it is never filled
+    if device is None or result.device == device or type(result) is GlobalTensor:
+        return result
+    return result.detach().to(device).requires_grad_(result.requires_grad)
+
+
+def _explicit(block: Block, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """A global tensor with the block's sbp."""
+    has_tensor_operand = func is torch.normal and bool(operands(args, kwargs))
+    is_patterned = func in _PATTERNED or func in _SHARING or func is torch.tensor
+    if _must_stay(kwargs) or has_tensor_operand or (is_patterned and _has_global(args[:1], {})):
+        return _local(block, func, args, kwargs)
+    if callers.stays_plain():
+        return _plain(block, func, args, kwargs)
+    destination = _destination(block, func, args, kwargs)
+    kwargs = {name: _read(value) for name, value in kwargs.items()}
+    args = tuple(map(_read, args))
+    if kwargs.get("device") is not None:
+        kwargs["device"] = own_device(kwargs["device"])
+    requires_grad = kwargs.pop("requires_grad", None)
+
+    result = None
+    if (func in _CONSTANT or func is torch.arange) and kwargs.get("layout") in (None, torch.strided):
+        result = _by_piece(
+            block, func, args, kwargs, destination or kwargs.get("device") or torch.get_default_device()
+        )
+    if result is None:
+        result = _spread(block, func, func(*args, **kwargs), args, destination)
+    return result.requires_grad_() if requires_grad else result
+
+
+def _read(value: Any) -> Any:
+    return value._part.whole() if type(value) is GlobalTensor else value
+
+
+def _spread(block: Block, func: Any, whole: Tensor, args: Any, destination: torch.device | None) -> Tensor:
+    """Keep this rank's piece of a tensor that was made whole, on the device where one process makes it."""
+    if not can_be_global(whole):
+        return whole
+    if func in _RANDOM:
+        note_draw(whole, func.__name__)
+    elif func not in _UNINITIALISED:
+        agreement.note_tensor(whole, f"the result of {func.__name__}()")
+    sharding = block.sharding(tuple(whole.shape), whole.device.type, can_sum=whole.dtype != torch.bool)
+    may_share = func in _SHARING and bool(args) and not isinstance(args[0], list | tuple | int | float)
+    if may_share or sharding.layout.is_broadcast:
+        result: Tensor = (
+            crossings.mirrored(whole, sharding) if may_share else crossings.borrowed(whole, sharding)
+        )
+    else:
+        result = crossings.resharded(whole, sharding)
+    return result if destination is None else result.to(destination)
+
+
+def _by_piece(
+    block: Block, func: Any, args: Any, kwargs: dict[str, Any], device: torch.device
+) -> Tensor | None:
+    if device.type == "meta" or operands(args, kwargs):
+        return None
+    meta = func(*args, **(kwargs | {"device": "meta"}))
+    sharding = block.sharding(tuple(meta.shape), device.type, can_sum=meta.dtype != torch.bool)
+    if sharding.layout.is_partial or (func is torch.arange and sharding.layout.is_broadcast):
+        return None
+    options = [value for name, value in kwargs.items() if name != "device"]
+    agreement.note(f"{func.__name__}({', '.join(map(str, (*args, *options)))})")
+    form = form_of(sharding, meta.dtype, meta.stride())
+    if func is not torch.arange:
+        fill = (
+            kwargs.get("fill_value", args[-1] if args else None)
+            if _CONSTANT[func] is ...
+            else _CONSTANT[func]
+        )
+        return wrap(form.empty() if fill is None else form.empty().fill_(fill), form)
+
+    names = ("start", "end", "step") if len(args) > 1 or "end" in kwargs else ("end",)
+    bounds = {"start": 0, "step": 1} | dict(zip(names, args)) | kwargs
+    ((first, last),) = sharding.layout.box(world.rank()) or ((0, 0),)
+    start, step = bounds["start"], bounds["step"]
+    if not meta.is_floating_point() and not (isinstance(start, int) and isinstance(step, int)):
+        return None  # how torch rounds these is its own affair
+    exact = torch.float64 if meta.is_floating_point() else torch.int64
+    return wrap(
+        (torch.arange(first, last, dtype=exact, device="cpu") * step + start).to(form.device, form.dtype),
+        form,
+    )
+
+
+LOCAL = dict.fromkeys([*_FACTORIES, *_SPARSE], _local)
+AUTO = LOCAL | dict.fromkeys(_FACTORIES, _plain)
+EXPLICIT = LOCAL | dict.fromkeys(_FACTORIES, _explicit)

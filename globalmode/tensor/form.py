@@ -1,0 +1,128 @@
+"""Everything about a global tensor but its values."""
+
+import math
+from collections.abc import Sequence
+from weakref import WeakValueDictionary
+
+import torch
+
+from globalmode import _torch
+from globalmode.comm import world
+from globalmode.errors import LayoutError
+from globalmode.layouts import Layout, Placement
+from globalmode.tensor import strides
+from globalmode.tensor.sharding import Sharding
+
+Bits = tuple[bool, bool]
+"""Whether a tensor is lazily conjugated, and whether it is lazily negated."""
+
+NO_BITS: Bits = (False, False)
+
+
+class Form:
+    """A sharding with the dtype and the strides that the tensor has in one process.
+
+    Forms are interned, so that caches can compare them by identity. `lopsided` marks a split that
+    slicing left uneven, which heavy work evens out; an uneven split that came from flattening or from
+    the user is kept.
+    """
+
+    __slots__ = (
+        "__weakref__",
+        "bits",
+        "device",
+        "dtype",
+        "layout",
+        "lopsided",
+        "piece_shape",
+        "piece_stride",
+        "shape",
+        "sharding",
+        "stride",
+    )
+
+    def __init__(
+        self, sharding: Sharding, dtype: torch.dtype, stride: strides.Ints, lopsided: bool, bits: Bits
+    ) -> None:
+        self.sharding = sharding
+        self.layout = layout = sharding.layout
+        self.dtype = dtype
+        self.stride = stride
+        self.lopsided = lopsided
+        self.bits = bits
+        self.shape = torch.Size(layout.shape)
+        self.device = world.local_device(layout.placement.type)
+        self.piece_shape = layout.piece_shape(world.rank())
+        inside = world.rank() in layout.placement
+        self.piece_stride = strides.resized(layout.shape, stride, self.piece_shape) if inside else (1,)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def with_sharding(self, sharding: Sharding) -> "Form":
+        """The form of a copy in another sharding."""
+        return form_of(sharding, self.dtype, strides.dense(self.shape, self.stride))
+
+    def empty(self) -> torch.Tensor:
+        """An uninitialised piece."""
+        return torch.empty_strided(self.piece_shape, self.piece_stride, dtype=self.dtype, device=self.device)
+
+    def meta(self) -> torch.Tensor:
+        """A meta tensor that looks like the whole."""
+        whole = torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device="meta")
+        return _torch.set_bits(whole, self.bits)
+
+    def conform(self, piece: torch.Tensor) -> torch.Tensor:
+        """The piece with its elements in the order of the whole, which views rely on."""
+        if piece.shape != self.piece_shape or piece.dtype != self.dtype:
+            raise LayoutError(
+                f"an op returned a piece {describe(piece.dtype, piece.shape)} where its layout rule implies "
+                f"{describe(self.dtype, self.piece_shape)}, for a result of {self}. Correct the op's rule."
+            )
+        if strides.same_order(self.piece_shape, piece.stride(), self.piece_stride):
+            return piece
+        return self.empty().copy_(piece)
+
+    def __repr__(self) -> str:
+        return f"{str(self.dtype).removeprefix('torch.')}{self.layout}"
+
+
+_FORMS: WeakValueDictionary[tuple[object, ...], Form] = WeakValueDictionary()
+
+
+def form_of(
+    sharding: Sharding,
+    dtype: torch.dtype,
+    stride: Sequence[int] | None = None,
+    lopsided: bool = False,
+    bits: Bits = NO_BITS,
+) -> Form:
+    """The one form with these properties; contiguous unless `stride` says otherwise."""
+    stride = strides.contiguous(sharding.layout.shape) if stride is None else tuple(stride)
+    key = (sharding, dtype, stride, lopsided, bits)
+    form = _FORMS.get(key)
+    if form is None:
+        form = _FORMS[key] = Form(*key)
+    return form
+
+
+def broadcast_form(tensor: torch.Tensor, placement: Placement) -> Form:
+    """A plain tensor, seen as broadcast over the ranks of `placement`."""
+    layout = Layout.whole(placement.with_type(tensor.device.type), tensor.shape)
+    return form_of(Sharding(layout), tensor.dtype, tensor.stride(), bits=(tensor.is_conj(), tensor.is_neg()))
+
+
+def can_be_global(tensor: torch.Tensor) -> bool:
+    """Sparse, quantized, nested, meta and uninitialised tensors always stay plain."""
+    return not (
+        torch.nn.parameter.is_lazy(tensor)
+        or tensor.layout != torch.strided
+        or tensor.is_meta
+        or tensor.is_quantized
+        or tensor.is_nested
+    )
+
+
+def describe(dtype: torch.dtype, shape: Sequence[int]) -> str:
+    return f"{str(dtype).removeprefix('torch.')}{list(shape)}"
