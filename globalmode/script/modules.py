@@ -10,6 +10,7 @@ import torch
 
 import globalmode as gm
 from globalmode.containers import tensors_in
+from globalmode.mode import block
 from globalmode.sbp import broadcast
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -40,7 +41,7 @@ def forward(method: F) -> F:
 
 
 def _mode_for(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if torch.compiler.is_compiling() or gm.current_global_mode().is_enabled:
+    if torch.compiler.is_compiling() or block.thread.mode is not None:
         return None
     for tensor in tensors_in((args[1:], kwargs)):
         if isinstance(tensor, gm.GlobalTensor):

@@ -26,8 +26,8 @@ SCRIPT = b"import torch\nprint(torch.rand(1))\n"
         b"# -*- coding: latin-1 -*-\n^import torch\n<torch.save>(x, '\xe9')  # caf\xe9\n",
         b"^import torch\n\x0c\ntry:\n  <torch.save> (x, p)\nexcept  OSError :\n  pass\n",
         b"^import torch\n<torch . \\\n  save>(x, p) ;\n",
-        b'#!/usr/bin/env python\n# Licence\n"""Text."""\n\nfrom __future__ import annotations\n^\nimport torch\n'
-        b"<torch.save>(x, p)\n",
+        b'#!/usr/bin/env python\n# Licence\n"""Text."""\n\nfrom __future__ import annotations\n'
+        b"^\nimport torch\n<torch.save>(x, p)\n",
         b"#!/usr/bin/env python\n^# About f.\ndef f(): ...\n<open>(p, 'w')\n",
     ],
 )
