@@ -34,7 +34,7 @@ def run_script(job: Job) -> None:
 
 
 def main(run: Callable[[Job], None] = run_script) -> NoReturn:
-    folder, rank, process = Path(sys.argv[0]).parent, int(os.environ["RANK"]), os.getpid()
+    folder, rank, process = Path(sys.argv[1]), int(os.environ["RANK"]), os.getpid()
     fields = json.loads((folder / "job.json").read_text())
     job = Job(**fields | {"cluster": Cluster(**fields["cluster"])})
     files = RankFiles(folder, rank)

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 
 from globalmode.launch import signals
 from globalmode.launch.endings import Ending, RankFiles
+from globalmode.launch.entry import start_rank
 from globalmode.launch.job import Interrupted, Job, cores
 from globalmode.launch.verdict import Outcome, judge
 
@@ -94,16 +95,13 @@ class _Group:
 
         logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
         (self.folder / "job.json").write_text(json.dumps(asdict(self.job)))
-        # `python -m` would put the working folder on the path, where a user's file may shadow Python's own.
-        main = self.folder / "globalmode_rank.py"
-        main.write_text(f"from {entry} import main\n\nmain()\n")
         shared = self._shared_environment() | dict(env)
         # Torch's own handlers would raise in the middle of starting the processes.
         with _environment(TORCHELASTIC_SIGNALS_TO_HANDLE=""):
             context = start_processes(
                 name="globalmode",
                 entrypoint=sys.executable,
-                args={local: ("-u", str(main)) for local in range(len(self.ranks))},
+                args=dict.fromkeys(range(len(self.ranks)), ("-u", start_rank.__file__, self.folder, entry)),
                 envs={
                     local: shared | {"RANK": str(rank), "ROLE_RANK": str(rank), "LOCAL_RANK": str(local)}
                     for local, rank in enumerate(self.ranks)

@@ -11,9 +11,7 @@ from globalmode.errors import GlobalModeError
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _OVERRIDES = os.path.join(os.sep, "torch", "overrides.py")
 # What Python and torch put between the user's code and ours.
-_GLUE = re.compile(
-    r"<frozen (runpy|importlib)|/(runpy|globalmode_rank)\.py$|/torch/(overrides|_ops|_compile)\.py$"
-)
+_GLUE = re.compile(r"<frozen (runpy|importlib)|/runpy\.py$|/torch/(overrides|_ops|_compile)\.py$")
 _DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 
 
