@@ -35,7 +35,14 @@ START_LIMIT = 120
 _PATIENCE_AFTER_FAILURE = 2
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch", "torch.distributed", "numpy", "pytest"])
+
+# Ranks are forked from a server that has imported torch, and also the slow modules on the right if the
+# collected tests have imported the one on the left.
+_PRELOADS = {
+    "torch.distributed.tensor": ["torch.distributed.tensor"],
+    "transformers": ["transformers.modeling_utils"],
+    "diffusers": ["diffusers.models.unets.unet_2d_condition", "diffusers.pipelines.pipeline_utils"],
+}
 
 
 def on_ranks(*world_sizes, timeout=TIME_LIMIT, pool=None):
@@ -61,6 +68,8 @@ class Pool:
     """The processes of one world."""
 
     def __init__(self, size):
+        wanted = [module for name, modules in _PRELOADS.items() if name in sys.modules for module in modules]
+        _context.set_forkserver_preload(["numpy", "pytest", "torch", "torch._dynamo", *wanted])
         self.folder = tempfile.mkdtemp(prefix="globalmode-pool-")
         self.pipes, self.processes = [], []
         for rank in range(size):

@@ -29,6 +29,7 @@ _SHORTEST_START_TIMEOUT = 60.0  # Ranks finish importing at different times, wha
 _RANK_PID = "GLOBALMODE_RANK_PID"
 
 _link: Link | None = None
+_gpu: int | None = None
 _is_child = os.environ.get(_RANK_PID) == str(os.getppid())
 
 
@@ -61,7 +62,7 @@ def start() -> None:
 
     Every rank must call it, and later calls do nothing. A group that the user started is reused.
     """
-    global _link
+    global _link, _gpu
     if _link is not None or world_size() == 1 or in_worker():
         return
     # Both are built on this module.
@@ -70,7 +71,8 @@ def start() -> None:
     timeout = _timeout()
     patience = timedelta(seconds=max(timeout, _SHORTEST_START_TIMEOUT))
     with _torch.no_torch_function():
-        has_gpu = _pick_gpu()
+        _gpu = _pick_gpu()
+        has_gpu = _gpu is not None
         try:
             if not dist.is_initialized():
                 _start_group(has_gpu, patience)
@@ -152,6 +154,8 @@ def local_device(type: str) -> torch.device:
     with _torch.no_torch_function():
         if type in ("cpu", "meta"):
             return torch.device(type)
+        if type == "cuda" and _gpu is not None:  # The current device is per thread, and scripts change it.
+            return torch.device(type, _gpu)
         return torch.device(type, getattr(torch, _usable_type(type)).current_device())
 
 
@@ -193,17 +197,17 @@ def _timeout() -> float:
     return min(seconds, 1e6)  # Gloo counts milliseconds in 32 bits.
 
 
-def _pick_gpu() -> bool:
+def _pick_gpu() -> int | None:
     """Make this rank's GPU the current one, unless the user has chosen. Ranks may have to share."""
     if device_type("cuda") != "cuda" or not torch.cuda.is_available():
-        return False
+        return None
     if not torch.cuda.is_initialized() or torch.cuda.current_device() == 0:
         torch.cuda.set_device(_variable("LOCAL_RANK", rank()) % torch.cuda.device_count())
-    return True
+    return torch.cuda.current_device()
 
 
 def _gpu_identity() -> tuple[str, str]:
-    return socket.gethostname(), str(torch.cuda.get_device_properties(torch.cuda.current_device()).uuid)
+    return socket.gethostname(), str(torch.cuda.get_device_properties(_gpu).uuid)
 
 
 def _start_group(has_gpu: bool, timeout: timedelta) -> None:

@@ -1,0 +1,30 @@
+import runpy
+from pathlib import Path
+
+import pytest
+
+import globalmode as gm
+from tests.harness import on_ranks
+
+pytest.importorskip("diffusers")
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@on_ranks(4, timeout=240)
+def test_pipeline_stages():
+    models, log, difference = runpy.run_path(str(EXAMPLES / "pipeline_stages.py"))["main"]()
+    assert difference < 1e-4
+    holds = [any(weight.to_local().numel() for weight in model.parameters()) for model in models]
+    assert holds == [gm.rank() == 0, gm.rank() in (1, 2), gm.rank() == 3]
+    assert log.fallbacks == []
+    assert [step.name for step in log.collectives] == ["scatter", "scatter", "gather"]
+
+
+@on_ranks(4)
+def test_data_by_tensor_parallel():
+    model, log, losses, expected = runpy.run_path(str(EXAMPLES / "data_by_tensor_parallel.py"))["main"]()
+    assert losses == pytest.approx(expected, rel=1e-5) and losses[-1] < 0.95 * losses[0]
+    assert [tuple(weight.to_local().shape) for weight in model.parameters()] == [(128, 64), (128,), (8, 128)]
+    assert 0.25 <= log.own_flops / log.flops < 0.28
+    assert log.fallbacks == []
