@@ -16,7 +16,7 @@ from torch import Tensor, is_grad_enabled
 from globalmode import _torch
 from globalmode._torch import any_requires_grad, call_context, no_subclass_function
 from globalmode.comm import agreement
-from globalmode.dispatch import replays, tape
+from globalmode.dispatch import replays, sequences, tape
 from globalmode.dispatch.arguments import Args, Kwargs, number_key, operands, replaced
 from globalmode.dispatch.cache import Cache
 from globalmode.dispatch.fingerprints import MARK, compare_once
@@ -82,6 +82,8 @@ def call(func: Any, args: Args, kwargs: Kwargs | None) -> Any:
     with no_subclass_function():
         if traits.reads_memory:
             args, kwargs = _with_plain_integers(traits, args, kwargs)
+        if traits.has_state:
+            args = sequences.with_split_state(traits.name, args)
         if known.is_learnt or needs_autograd or not (traits.is_piecewise or traits.is_chain):
             return func(*args, **kwargs)
         with tape.recording() as entries:

@@ -40,6 +40,7 @@ _CHAINS = """
 """
 _SECOND_IS_PATTERN = "to type_as view_as reshape_as expand_as"
 _SCALED_FIRST = "addmm addmv addbmm baddbmm addr"
+_RECURRENT = "lstm gru rnn_tanh rnn_relu"
 
 # torch reads these functions' integer tensors straight from memory, past every hook.
 _READS_MEMORY = """
@@ -59,6 +60,7 @@ class Traits:
     second_is_pattern: bool
     first_is_scaled: bool
     reads_memory: bool
+    has_state: bool
 
 
 TRAITS: Cache[Any, Traits] = Cache()
@@ -90,6 +92,7 @@ def traits_of(func: Any) -> Traits:
         second_is_pattern=bare in _SECOND_IS_PATTERN.split(),
         first_is_scaled=bare in _SCALED_FIRST.split(),
         reads_memory=is_torch and name in _READS_MEMORY.split(),
+        has_state=bare.removesuffix("_cell") in _RECURRENT.split(),
     )
     return TRAITS.keep(func, traits)
 

@@ -9,7 +9,7 @@ import torch
 from globalmode import _torch
 from globalmode._torch import Op
 from globalmode.dispatch import decompositions as decompositions
-from globalmode.dispatch import draws, factories, gradients, joins, tape, views
+from globalmode.dispatch import draws, factories, gradients, joins, sequences, tape, views
 from globalmode.dispatch.arguments import Args, Kwargs, name_of, operands, substituted
 from globalmode.dispatch.steps import DECOMPOSITIONS, compute, decide
 from globalmode.dispatch.whole import run_whole
@@ -66,6 +66,7 @@ _BY_NAME: dict[str, Handler] = {
     "_to_copy": factories.to_copy,
     "cat": joins.cat,
     "repeat": joins.repeat,
+    "_pack_padded_sequence": sequences.pack,
 }
 
 
@@ -101,7 +102,8 @@ def _calling(kernel: Callable[..., Any]) -> Handler:
 def _unless_random(op: Op, args: Args, kwargs: Kwargs) -> Any:
     """Attention and recurrent ops have a rule only without dropout."""
     step, _ = decide(op, args, kwargs)
-    return compute(op, args, kwargs) if step.choice is not None or step.work else draws.draw(op, args, kwargs)
+    is_served = step.choice is not None or step.work or step.may_decompose
+    return compute(op, args, kwargs) if is_served else draws.draw(op, args, kwargs)
 
 
 def _functional_form(op: Op) -> "Op | None":

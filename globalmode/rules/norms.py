@@ -96,10 +96,10 @@ def frozen_batch_norm_with_reserve(x: Tensor, *rest: Any) -> Rule:
 @rule_for("native_batch_norm_backward")
 def batch_norm_backward(grad: Tensor, x: Tensor, *rest: Any) -> Rule:
     *vectors, training, _, mask = rest
-    dims, channel = (only(x.ndim, 1, "c"), "c") if training else (names(x.ndim, whole=[1]), WHOLE)
-    inputs = [dims, dims, *[[channel]] * len(tensors(*vectors))]
-    results = wanted([dims, [channel], [channel]], mask)
-    return Rule((inputs, results), sums=[] if training else factors(dims))
+    dims = only(x.ndim, 1, "d1") if training else names(x.ndim)
+    # Outside training, the saved statistics may be empty.
+    channels = [dims[1:2] if vector.shape == x.shape[1:2] else whole(vector) for vector in tensors(*vectors)]
+    return Rule(([dims, dims, *channels], wanted([dims, dims[1:2], dims[1:2]], mask)), sums=factors(dims))
 
 
 @rule_for("_weight_norm_interface")

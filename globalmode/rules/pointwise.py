@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from globalmode.rules.factors import aligned, elementwise, keeps_sums, tensors
+from globalmode.rules.factors import aligned, elementwise, keeps_sums, names, tensors, whole
 from globalmode.rules.rule import Rule
 from globalmode.rules.table import declare, rule_for
 
@@ -79,6 +79,13 @@ def multiply(x: Any, other: Any) -> Rule:
 def divide(x: Any, other: Any) -> Rule:
     linear = isinstance(x, Tensor) and _is_scale(other) and (x.is_floating_point() or x.is_complex())
     return elementwise(len(tensors(x, other)), linear=linear)
+
+
+@rule_for("log_sigmoid_backward")
+def log_sigmoid_backward(grad: Tensor, x: Tensor, buffer: Tensor) -> Rule:
+    dims = names(x.ndim)
+    # On CUDA the buffer is empty.
+    return Rule(([dims, dims, dims if buffer.shape == x.shape else whole(buffer)], [dims]))
 
 
 @rule_for("glu")

@@ -1,6 +1,7 @@
 """Registering decompositions."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 from globalmode.dispatch.steps import DECOMPOSITIONS
@@ -14,6 +15,16 @@ def decomposes(names: str) -> Callable[[F], F]:
 
     def register(function: F) -> F:
         DECOMPOSITIONS.update(dict.fromkeys(aten(names), function))
+        return function
+
+    return register
+
+
+def decomposes_with_op(names: str) -> Callable[[F], F]:
+    """As `decomposes`, for a function that takes the op before the op's arguments."""
+
+    def register(function: F) -> F:
+        DECOMPOSITIONS.update({op: partial(function, op) for op in aten(names)})
         return function
 
     return register
