@@ -124,7 +124,7 @@ def _sites(sites: Sequence[Site], name: str, amount: str, show: Callable[[int], 
     rows = []
     for site in sites[:MOST_ROWS]:
         code = linecache.getline(site.source.file, site.source.line).strip()[:200]
-        trail = " &larr; ".join(escape(short(line)) for line in site.lines)
+        trail = " &larr; ".join(escape(short(line)).replace("/", "/<wbr>") for line in site.lines)
         what = [f"{escape(site.name)}<small>{escape(site.detail)}</small>"] if name else []
         rows.append([f"<code>{escape(code)}</code><small>{trail}</small>", *what, f"{site.calls:,}"])
         rows[-1].append(show(site.amount))

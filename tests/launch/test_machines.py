@@ -52,14 +52,18 @@ def results(processes):
 
 @contextmanager
 def on_both(hosts, folder, source, *options, ranks=(1, 1)):
-    """Each machine has a folder of its own, as if there were no shared disk."""
+    """There is no shared disk: at one path, each machine sees a folder of its own."""
+    (folder / "home").mkdir()
+    enter = (
+        'mount --no-mtab --bind . ../home && cd ../home && exec "$@"'  # ip keeps a command's mounts private
+    )
     with ExitStack() as stack:
         processes = []
         for index, host in enumerate(hosts):
             script = write(folder / str(index) / "script.py", source)
             flags = ["--nnodes", 2, "--node-rank", index, "--rdzv-endpoint", f"{ADDRESSES[0]}:29400"]
             words = ["run", "-n", ranks[index], *flags, *options, "script.py"]
-            command = ["ip", "netns", "exec", host, *COMMAND]
+            command = ["ip", "netns", "exec", host, "sh", "-c", enter, "sh", *COMMAND]
             processes.append(stack.enter_context(started(*words, cwd=script.parent, command=command)))
         yield processes
 
@@ -97,6 +101,19 @@ def test_failure_on_one_machine_is_shown_on_both(hosts, tmp_path):
     assert first.returncode == second.returncode == 1
     assert first.stderr.endswith(second.stderr)
     assert second.stderr.startswith("globalmode: rank 1 failed:\n") and second.stderr.endswith("'mine'\n")
+
+
+def test_reading_back_without_a_shared_disk_is_an_ordinary_error(hosts, tmp_path):
+    source = """
+        import torch
+        torch.save(torch.ones(2), "x.pt")
+        print(torch.load("x.pt"))
+        """
+    with on_both(hosts, tmp_path, source) as processes:
+        first, second = results(processes)
+    assert first.returncode == second.returncode == 1
+    assert first.stderr.startswith("globalmode: rank 1 failed:\n")
+    assert first.stderr.endswith("FileNotFoundError: [Errno 2] No such file or directory: 'x.pt'\n")
 
 
 def test_cut_link_ends_both_machines(hosts, tmp_path):
