@@ -1,17 +1,18 @@
 """Every private API of torch that globalmode relies on, so that an upgrade has one place to look."""
 
 import logging
+import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any, TypeAlias
 
 import torch
 import torch.utils._contextlib
+import torch.utils._python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._pytree import tree_flatten as tree_flatten
 from torch.utils._pytree import tree_map as tree_map
-from torch.utils._pytree import tree_unflatten as tree_unflatten
 
 Op: TypeAlias = "torch._ops.OpOverload[..., Any]"
 Schema: TypeAlias = torch._C.FunctionSchema
@@ -147,9 +148,37 @@ def own_tensors(module: torch.nn.Module) -> Sequence[dict[str, Any]]:
     return module._parameters, module._buffers
 
 
+def children_and_hooks(module: torch.nn.Module) -> Sequence[dict[Any, Any]]:
+    """The table of a module's children, and then those of the hooks that its calls run."""
+    hooks = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
+    return module._modules, *hooks
+
+
+def global_hooks() -> Sequence[dict[Any, Any]]:
+    home = torch.nn.modules.module
+    forward = home._global_forward_pre_hooks, home._global_forward_hooks
+    return *forward, home._global_backward_pre_hooks, home._global_backward_hooks
+
+
+class DispatchMode(torch.utils._python_dispatch.TorchDispatchMode):
+    """A mode that sees aten ops, without the import of torch.compile that torch's own brings with it."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def eager_only() -> AbstractContextManager[Any]:
+    """A context in which compiled functions run as they were written."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+
+
 def decorate(context: Callable[[], AbstractContextManager[Any]], function: Any) -> Any:
     """Run a function in a context; for a generator, each step of it."""
     return torch.utils._contextlib.context_decorator(context, function)
+
+
+function_modes: Callable[[], list[Any]] = torch.overrides._get_current_function_mode_stack
 
 
 def remove_mode(mode: torch.overrides.TorchFunctionMode) -> None:
@@ -228,6 +257,16 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def run_early(node: Any) -> None:
+    """Have autograd run a node as soon as it is ready, and not in the order in which nodes were made."""
+    node._set_sequence_nr(2**62)
+
+
+def saved_tensor_hooks() -> object:
+    """The hooks that pack what autograd saves, as checkpointing installs them."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
 def has_accumulation_hooks(leaf: torch.Tensor) -> bool:
     return bool(leaf._post_accumulate_grad_hooks)
 
@@ -252,6 +291,21 @@ def backward_under(mode: AbstractContextManager[Any]) -> Iterator[None]:
 def in_backward() -> bool:
     """Whether this thread is running a backward pass; on a GPU that is a thread of torch's own."""
     return torch._C._current_graph_task_id() != -1
+
+
+# Files
+
+
+def before_saving(callback: Callable[[str], None]) -> None:
+    """Be told each path that `torch.save` opens, which it does without Python's `open`."""
+    writer: Any = torch.serialization._open_zipfile_writer_file
+    start = writer.__init__
+
+    def announced(self: Any, name: str) -> None:
+        callback(name)
+        start(self, name)
+
+    writer.__init__ = announced
 
 
 # Communication

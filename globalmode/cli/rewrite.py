@@ -30,7 +30,7 @@ class _Outcome:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "paths", nargs="+", type=Path, metavar="PATH", help="a file, a folder, or - for stdin"
+        "paths", nargs="+", type=Path, metavar="PATH", help="a file, a folder, or - to filter stdin"
     )
     action = parser.add_mutually_exclusive_group()
     action.add_argument("--write", action="store_true", help="change the files, instead of printing a diff")
@@ -78,7 +78,11 @@ def main(args: argparse.Namespace) -> int:
         _say(f"{problem_found.filename}:1: {problem_found.strerror}")
     failed += len(errors)
 
-    verb = "rewritten" if args.write or args.output else "would be rewritten"
+    verb = (
+        "rewritten"
+        if args.write or args.output or (args.paths == [_STDIN] and not args.check)
+        else "would be rewritten"
+    )
     _say(f"{changed} of {len(sources)} files {verb}" + (f", {failed} failed" if failed else ""))
     return FAILED if failed else WOULD_CHANGE if changed and args.check else UNCHANGED
 
@@ -87,7 +91,7 @@ def _usage_problem(args: argparse.Namespace) -> str | None:
     if args.jobs is not None and args.jobs < 1:
         return f"--jobs {args.jobs} is not a number of processes. Give 1 or more."
     if _STDIN in args.paths and (len(args.paths) > 1 or args.output):
-        return "- reads one file from stdin, and goes with no other path and no -o. Use --write for stdout."
+        return "- reads one file from stdin, and goes with no other path and no -o."
     if args.output and args.output.exists() and not args.output.is_dir():
         return f"-o {args.output} is a file. Give a folder."
     return None
@@ -175,7 +179,7 @@ def _deliver(outcome: _Outcome, args: argparse.Namespace, base: Path) -> None:
         target = _destination(path, base, args.output)
         target.parent.mkdir(parents=True, exist_ok=True)
         replace(target, after, like=path)
-    elif args.write and path == _STDIN:
+    elif path == _STDIN and not args.check:
         _print(after)
     elif before == after:
         return

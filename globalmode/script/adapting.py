@@ -55,7 +55,7 @@ def _legacy(on_host: Any, function: Any, /, *args: Any, **kwargs: Any) -> torch.
         if on_host is not torch.Tensor and tensor.dtype != on_host.dtype:
             raise TypeError(f"{function.__name__}() takes a tensor of {on_host.dtype}, not of {tensor.dtype}")
     else:
-        tensor = on_host(*gm.gather(args), **kwargs)
+        tensor = on_host(*args, **kwargs)
         if args and all(isinstance(size, int | np.integer | torch.Size) for size in args):
             tensor.zero_()  # Uninitialised memory would differ between ranks.
     return tensor.to(own(device or (tensor.device if function is on_host else "cuda")))

@@ -139,6 +139,7 @@ class _OnOwnGpu(torch.nn.DataParallel):  # type: ignore[type-arg]
 
 CUDA_ADAPTERS: dict[Any, Callable[..., Any]] = {
     torch.cuda.set_device: set_device,
+    torch.cuda.is_available: unless_on_cpu(lambda: True),
     torch.cuda.current_device: unless_on_cpu(lambda: 0),
     torch.cuda.Event: unless_on_cpu(HostQueue),
     torch.cuda.stream: unless_on_cpu(nullcontext),

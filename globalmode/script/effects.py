@@ -12,6 +12,8 @@ from functools import partial
 from pathlib import PurePath
 from typing import Any, TypeAlias, TypeVar, cast
 
+import numpy as np
+
 from globalmode.comm import objects, world
 from globalmode.script import files, handles, logs, project, turns, watching
 from globalmode.script.gathering import Remote, whole
@@ -65,7 +67,9 @@ def _effect_of(function: Any, is_sure: bool) -> Effect:
                 return effect
     if is_sure:
         return _writer
-    return _everywhere if name in _PATH_METHODS.split() else _guessed_writer
+    # Only a path's `rename` and an array's `dump` are about files.
+    is_lookalike = name in _PATH_METHODS.split() or (name == "dump" and not isinstance(owner, np.ndarray))
+    return _everywhere if is_lookalike else _guessed_writer
 
 
 def _is_users(function: Any) -> bool:
@@ -86,8 +90,7 @@ def _everywhere(function: Any, args: Any, kwargs: Any) -> Any:
 
 def _plain(function: Any, args: Any, kwargs: Any, place: Hashable = None) -> Any:
     if turns.can_meet():
-        with whole((function, args, kwargs)) as (plain, args, kwargs):
-            return turns.take(_name(function), lambda: plain(*args, **kwargs), place)
+        return handles.call(_name(function), function, args, kwargs, place)
     path = place if isinstance(place, str) else None
     if path is None or not files.is_left_to_first_rank(path):
         return function(*args, **kwargs)
@@ -133,8 +136,8 @@ def _move(function: Any, args: Any, kwargs: Any) -> Any:
 def _moved(function: Any, args: Any, kwargs: Any, source: Any, target: Any) -> Any:
     source, target = files.path_of(source), files.path_of(target)
     result = _plain(function, args, kwargs, target)
-    if turns.can_meet():
-        sources = objects.all_gather_object(source)
+    sources = objects.all_gather_object(source) if turns.can_meet() else []
+    if sources:
         is_leftover = source not in (None, sources[0], target) and sources.index(source) == world.rank()
     else:
         is_leftover = source not in (None, target) and watching.is_private(source)
@@ -142,6 +145,8 @@ def _moved(function: Any, args: Any, kwargs: Any, source: Any, target: Any) -> A
     if is_leftover and os.path.lexists(source):
         with turns.busy():
             (shutil.rmtree if os.path.isdir(source) and not os.path.islink(source) else os.remove)(source)
+    if len(set(sources)) > 1:
+        objects.barrier()
     return result
 
 
@@ -157,7 +162,7 @@ def _logging(function: Any, args: Any, kwargs: Any) -> Any:
 def _handle(function: Any, args: Any, kwargs: Any, place: Hashable) -> Any:
     if not turns.can_meet():
         return function(*args, **kwargs)
-    return handles.create(_name(function), function, args, kwargs, place)
+    return handles.call(_name(function), function, args, kwargs, place, stays=True)
 
 
 def _recorder(function: Any, args: Any, kwargs: Any) -> Any:
@@ -231,6 +236,7 @@ _EFFECTS = _table(
     (_recorder, "torch.utils.tensorboard.SummaryWriter tensorboardX.SummaryWriter cv2.VideoWriter"),
     (_recorder, "imageio.get_writer imageio.v2.get_writer matplotlib.backends.backend_pdf.PdfPages"),
     (_recorder, "pandas.ExcelWriter shelve.open sqlite3.connect"),
+    (lambda function, args, kwargs: files.FileType(*args, **kwargs), "argparse.FileType"),
     (_hdf5, "h5py.File"),
     (_input, "builtins.input"),
     (_plain, "time.strftime getpass.unix_getpass"),

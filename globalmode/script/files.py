@@ -1,5 +1,6 @@
 """Files that are open for writing. One rank has the file; the others have a stand-in of the same type."""
 
+import argparse
 import io
 import os
 import shutil
@@ -70,6 +71,18 @@ def open_file(
     result = _layered(opened[0], layers, mode, path)
     watching.unsettle(path, result)
     return result
+
+
+class FileType(argparse.FileType):
+    """`argparse.FileType`, opening with `open_file`."""
+
+    def __call__(self, string: str) -> Any:
+        if string == "-":
+            return super().__call__(string)
+        try:
+            return open_file(string, self._mode, self._bufsize, self._encoding, self._errors)
+        except OSError as error:
+            raise argparse.ArgumentTypeError(f"can't open {string!r}: {error}") from error
 
 
 def open_stream(function: Callable[..., Any], args: Any, kwargs: Any, mode_at: int, default_mode: str) -> Any:

@@ -15,6 +15,7 @@ import torch
 
 import globalmode as gm
 from globalmode import _torch
+from globalmode.script import project
 
 _ATOMS = frozenset({int, float, bool, str, bytes, complex, type(None)})
 _OPAQUE = (type, types.ModuleType, torch.Tensor, np.generic)
@@ -36,7 +37,7 @@ def whole(value: Any) -> Iterator[Any]:
 
 
 class _Walk:
-    """Tuples and bound methods are rebuilt; whatever can be written to is queued, so depth is no limit."""
+    """What cannot be written to is rebuilt. The rest is queued, so depth is no limit."""
 
     def __init__(self, undo: ExitStack) -> None:
         self._undo = undo
@@ -76,6 +77,10 @@ class _Walk:
         if kind in (types.MethodType, types.BuiltinMethodType):
             owner = self._replacement(value.__self__)
             return value if owner is value.__self__ else getattr(owner, value.__name__)
+        if kind is partial:
+            parts = value.func, value.args, tuple(value.keywords.items())
+            function, args, keywords = new = self._replacement(parts)
+            return value if new is parts else partial(function, *args, **dict(keywords))
         if not issubclass(kind, _OPAQUE):
             self._pending.append(value)
         return value
@@ -99,11 +104,23 @@ def _slots(holder: Any) -> Iterator[tuple[Any, Callable[[Any], None]]]:
         for cell in holder.__closure__ or ():
             with suppress(ValueError):  # The cell is empty.
                 yield cell.cell_contents, partial(setattr, cell, "cell_contents")
+        if project.owns(holder.__code__.co_filename):
+            yield holder.__defaults__, partial(setattr, holder, "__defaults__")
+            for name in _names(holder.__code__):
+                if name in holder.__globals__:
+                    yield holder.__globals__[name], partial(holder.__globals__.__setitem__, name)
     with suppress(AttributeError):
         yield object.__getattribute__(holder, "__dict__"), _never
     for member in _members(kind):
         with suppress(AttributeError):  # The slot is empty.
             yield member.__get__(holder), partial(member.__set__, holder)
+
+
+def _names(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names(constant)
 
 
 def _never(_: Any) -> None:

@@ -11,18 +11,14 @@ from globalmode.script import turns
 from globalmode.script.gathering import Remote, whole
 
 
-def create(what: str, make: Callable[..., Any], args: Any, kwargs: Any, place: Hashable) -> Any:
-    """Call `make` on one rank, and give every rank a handle to the result."""
-    return _result(what, make, args, kwargs, place, always_handle=True)
-
-
-def _result(what: str, function: Any, args: Any, kwargs: Any, place: Hashable, always_handle: bool) -> Any:
+def call(what: str, function: Any, args: Any, kwargs: Any, place: Hashable, *, stays: bool = False) -> Any:
+    """Call `function` on one rank. All get its result, or a handle to one that `stays` or cannot travel."""
     kept: list[Any] = []
-    with whole((args, kwargs)) as (args, kwargs):
+    with whole((function, args, kwargs)) as (function, args, kwargs):
 
         def action() -> tuple[bool, Any]:
             value = function(*args, **kwargs)
-            if not always_handle and _can_travel(value):
+            if not stays and _can_travel(value):
                 return True, value
             kept.append(value)
             return False, None
@@ -41,17 +37,23 @@ def _can_travel(value: object) -> bool:
     return True
 
 
+def _absent(*args: Any, **kwargs: Any) -> None:
+    """What a rank without the object finds for `close` or `cleanup`, when it can no longer ask."""
+
+
 def _forwarded(operation: Callable[..., Any]) -> Callable[..., Any]:
     def method(self: "Handle", *args: Any, **kwargs: Any) -> Any:
         if turns.is_busy():
             return operation(self._target, *args, **kwargs)
+        if turns.is_cleaning_up():
+            return _absent if self._target is None else operation(self._target, *args, **kwargs)
         if not turns.can_meet():
             raise GlobalModeError(
                 f"{caller()} uses the result of {self._what}, which lives on one rank, from a second thread "
                 "or a worker process. Use it from the main thread, or mark the line that makes it "
                 "`# globalmode: skip` to give each rank its own."
             )
-        return _result(self._what, operation, (self, *args), kwargs, self._place, always_handle=False)
+        return call(self._what, operation, (self, *args), kwargs, self._place)
 
     return method
 

@@ -1,13 +1,21 @@
 """Rewriting the user's own files in memory, as they are imported."""
 
 import ast
+import hashlib
+import importlib.util
+import marshal
+import os
 import sys
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
 from importlib.machinery import ModuleSpec, SourceFileLoader
+from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
+import globalmode_rewriter
 from globalmode_rewriter import Note, Result, RewriteError, rewrite_source
 
 from globalmode.comm import world
@@ -25,16 +33,17 @@ def rewritten(source: bytes, file: str) -> Result:
 def compiled(source: bytes, result: Result, file: str) -> CodeType:
     """The code of `result`, at the lines and columns of `source`, which tracebacks and `inspect` read."""
     if result.alias is None:
-        code = compile(source, file, "exec", dont_inherit=True)
-    else:
+        return compile(source, file, "exec", dont_inherit=True)
+    with warnings.catch_warnings(action="ignore"):
         tree = ast.parse(result.source, file)
-        with warnings.catch_warnings(action="ignore"):
-            _relocate(tree, ast.parse(source, file), result.alias)
-        code = compile(tree, file, "exec", dont_inherit=True)
+    _relocate(tree, ast.parse(source, file), result.alias)
+    return compile(tree, file, "exec", dont_inherit=True)
+
+
+def show(notes: Sequence[object]) -> None:
     if world.rank() == 0 and not world.in_worker():
-        for note in result.notes:
+        for note in notes:
             print(f"globalmode: {note}", file=sys.stderr)
-    return code
 
 
 def _relocate(new_tree: ast.Module, old_tree: ast.Module, alias: str) -> None:
@@ -72,12 +81,29 @@ def _relocate(new_tree: ast.Module, old_tree: ast.Module, alias: str) -> None:
 
 class _Loader(SourceFileLoader):
     def get_code(self, fullname: str) -> CodeType:
-        """No bytecode is read or written, since plain `python` shares those files."""
+        """Converted code is cached beside Python's own bytecode, under a name that `python` never reads."""
         source = self.get_data(self.path)
-        result = rewritten(source, self.path)
-        if result.imports_globalmode and result.left_alone:
-            result = Result(source)  # Its author needs no note.
-        return compiled(source, result, self.path)
+        place = importlib.util.cache_from_source(self.path, optimization=f"globalmode{sys.flags.optimize}")
+        key = hashlib.sha256(_rewriter_digest() + os.fsencode(self.path) + source).digest()
+        code: CodeType | None = None
+        with suppress(OSError, EOFError, ValueError, TypeError):
+            if (cached := self.get_data(place)).startswith(key):
+                code, notes = marshal.loads(cached[len(key) :])
+        if code is None:
+            result = rewritten(source, self.path)
+            # The author of a module that uses globalmode needs no note about that.
+            notes = [] if result.imports_globalmode and result.left_alone else list(map(str, result.notes))
+            code = compiled(source, result, self.path)
+            if not sys.dont_write_bytecode:
+                self.set_data(place, key + marshal.dumps((code, notes)))
+        show(notes)
+        return code
+
+
+@cache
+def _rewriter_digest() -> bytes:
+    files = [*sorted(Path(globalmode_rewriter.__file__).parent.rglob("*.py")), Path(__file__)]
+    return hashlib.sha256(importlib.util.MAGIC_NUMBER + b"".join(map(Path.read_bytes, files))).digest()
 
 
 class ProjectFinder:

@@ -1,4 +1,4 @@
-"""Logging to files: one rank's handlers write, and the others' only format."""
+"""Logging to files: one rank's handlers write, and the others' only render the message."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -19,8 +19,8 @@ def configure(function: Callable[..., Any], args: Any, kwargs: Any, place: str |
         for handler in handlers:
             handler.addFilter(_render)
             watching.unsettle(handler.baseFilename, handler)
-            if not writes:
-                vars(handler)["emit"] = lambda record: None
+            # The user's formatter now runs on one rank, so what it calls must not wait for the others.
+            vars(handler)["emit"] = turns.busy()(handler.emit) if writes else lambda record: None
 
     if turns.can_meet():
         turns.take(function.__name__, lambda: build(writes=True), place)

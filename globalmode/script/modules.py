@@ -1,19 +1,22 @@
 """`forward`: module code that follows its inputs into global mode."""
 
+import dataclasses
 import functools
 import inspect
 import types
-from collections.abc import Callable
+from collections import UserDict
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
 
 import torch
 
 import globalmode as gm
-from globalmode.containers import tensors_in
 from globalmode.mode import block
 from globalmode.sbp import broadcast
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+_DEEPEST = 4  # Levels of containers to look through. Arguments may hold cycles.
 
 
 def forward(method: F) -> F:
@@ -36,14 +39,34 @@ def forward(method: F) -> F:
     # TorchScript and FX look names up in the globals of a `forward`, and torch.compile counts its
     # recompilations by code object, so each wrapper gets the method's globals and code of its own.
     code = wrapper.__code__.replace(co_name=method.__name__, co_qualname=method.__qualname__)
-    own = types.FunctionType(code, inspect.unwrap(method).__globals__, closure=wrapper.__closure__)
-    return cast(F, functools.update_wrapper(own, method))
+    names = getattr(inspect.unwrap(method), "__globals__", method.__globals__)
+    own = types.FunctionType(code, names, closure=wrapper.__closure__)
+    functools.update_wrapper(own, method)
+    vars(own)["__signature__"] = inspect.signature(method)  # `getfullargspec` ignores `__wrapped__`.
+    return cast(F, own)
 
 
 def _mode_for(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if torch.compiler.is_compiling() or block.thread.mode is not None:
         return None
-    for tensor in tensors_in((args[1:], kwargs)):
-        if isinstance(tensor, gm.GlobalTensor):
-            return gm.global_mode(tensor.placement, (broadcast,) * tensor.placement.ndim)
+    tensor = _first_global((*args[1:], *kwargs.values()), _DEEPEST)
+    return None if tensor is None else gm.global_mode(tensor.placement, (broadcast,) * tensor.placement.ndim)
+
+
+def _first_global(values: Iterable[Any], depth: int) -> "gm.GlobalTensor | None":
+    for value in values:
+        if isinstance(value, gm.GlobalTensor):
+            return value
+        if depth and (found := _first_global(_children(value), depth - 1)) is not None:
+            return found
     return None
+
+
+def _children(value: Any) -> Iterable[Any]:
+    if isinstance(value, list | tuple):
+        return value
+    if isinstance(value, dict | UserDict):
+        return value.values()
+    if dataclasses.is_dataclass(value) or isinstance(value, types.SimpleNamespace):
+        return getattr(value, "__dict__", {}).values()
+    return ()

@@ -36,7 +36,9 @@ def owns(file: str) -> bool:
         set_main(getattr(sys.modules["__main__"], "__file__", None))
     if is_installed(file):
         return False
-    added = (os.path.join(os.path.abspath(entry), "") for entry in sys.path if entry not in _given_path)
+    # torch.hub and transformers put the code that they download on the path, too.
+    entries = (entry for entry in sys.path if entry not in _given_path and "/.cache/" not in str(entry))
+    added = (os.path.join(os.path.abspath(entry), "") for entry in entries)
     return _is_under_root(file) or os.path.abspath(file).startswith(tuple(added))
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from globalmode_rewriter import Result
 
-from globalmode.script import importing, project, session
+from globalmode.script import importing, project, session, turns
 
 
 def run(target: str, args: list[str], *, is_module: bool) -> None:
@@ -41,12 +41,16 @@ def run(target: str, args: list[str], *, is_module: bool) -> None:
     vars(main).update(__annotations__={}, __builtins__=builtins, __cached__=None, __file__=file)
     main.__loader__ = SourceFileLoader("__main__", file)
     code = importing.compiled(source, result, file)
+    importing.show(result.notes)
     with nullcontext() if is_as_it_is else session.script_mode():
         if is_module:
             spec = _import_parents(target)
             vars(main).update(__spec__=spec, __package__=spec.parent, __cached__=spec.cached)
             sys.argv[0] = file
-        exec(code, vars(main))
+        try:
+            exec(code, vars(main))
+        finally:
+            turns.has_ended = True
 
 
 def _find_module(name: str) -> str:

@@ -38,11 +38,12 @@ def script_mode() -> Iterator[None]:
     watching.start(report=is_launched)
     if turns.can_meet():
         _share_input()
-    _is_entered = True
+    _is_entered, turns.has_ended = True, False
     try:
         with gm.global_mode():
             yield
     finally:
+        turns.has_ended = True
         # A launcher may stop this rank as soon as another has ended.
         with suppress(OSError, ValueError, AttributeError):
             sys.stdout.flush()
@@ -77,12 +78,15 @@ class _Input(io.TextIOWrapper):
 
 
 class _FirstRanksInput(io.RawIOBase):
-    """It has no descriptor, so that `input()` reads through it on a terminal too."""
-
     name = "<stdin>"
 
     def __init__(self, is_terminal: bool) -> None:
         self._is_terminal = is_terminal
+        # Given descriptor 0, `input()` would read a terminal directly, on one rank only.
+        self._descriptor = os.dup(0)
+
+    def fileno(self) -> int:
+        return self._descriptor
 
     def readable(self) -> bool:
         return True

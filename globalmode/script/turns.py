@@ -4,6 +4,7 @@ Ranks meet before the action, so that none still reads what it changes, and afte
 """
 
 import pickle
+import sys
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
@@ -11,16 +12,17 @@ from typing import Any, TypeVar
 
 import globalmode as gm
 from globalmode.comm import agreement, objects, world
-from globalmode.errors import GlobalModeError
 
 T = TypeVar("T")
 
 
 class _Thread(threading.local):
-    is_busy = False
+    is_busy = is_collecting = False
 
 
 _thread = _Thread()
+has_ended = False
+"""Whether the script is over. Its exit handlers run after the ranks have taken their leave."""
 kept_for_slower_ranks: list[object] = []
 """Objects that the script has let go of, but that must outlive the next meeting: temporary folders."""
 on_different_places: list[Callable[[Hashable], None]] = []
@@ -36,9 +38,21 @@ def is_busy() -> bool:
     return _thread.is_busy
 
 
+def is_cleaning_up() -> bool:
+    """Whether this is an exit handler, or a finaliser that the garbage collector runs."""
+    return has_ended or _thread.is_collecting or sys.is_finalizing()
+
+
 def can_meet() -> bool:
     """Whether the other ranks come by this point too, in the same order."""
-    return not is_alone() and threading.current_thread() is threading.main_thread() and not world.in_worker()
+    if is_alone() or is_cleaning_up():
+        return False
+    return threading.current_thread() is threading.main_thread() and not world.in_worker()
+
+
+def on_garbage_collection(phase: str, _: object) -> None:
+    """Each rank collects at its own moments, so what finalisers do then cannot be done together."""
+    _thread.is_collecting = phase == "start"
 
 
 @contextmanager
@@ -68,7 +82,7 @@ def take(what: str, action: Callable[[], T], place: Hashable = None) -> T:
             try:
                 with gm.global_mode(False):
                     value = action()
-                    packed = False, _pack_value(what, value)
+                    packed = False, pickle.dumps(value)
             except (Exception, SystemExit) as raised:
                 error, packed = raised, (True, _pack_error(raised))
         outcomes = objects.all_gather_object(packed)
@@ -82,16 +96,6 @@ def take(what: str, action: Callable[[], T], place: Hashable = None) -> T:
                 listener(place)
         with gm.global_mode(False):
             return value if is_leader else pickle.loads(outcomes[leader][1])  # type: ignore[no-any-return]
-
-
-def _pack_value(what: str, value: object) -> bytes:
-    try:
-        return pickle.dumps(value)
-    except Exception as error:
-        raise GlobalModeError(
-            f"{what} ran on one rank, but its result, a {type(value).__name__}, cannot be sent to the others "
-            f"({error}). Return something that pickles, or mark the line `# globalmode: skip`."
-        ) from error
 
 
 def _pack_error(error: BaseException) -> bytes:

@@ -4,6 +4,7 @@ This makes ranks wait before they read a file that one of them is still writing,
 paths are a rank's own, and under `globalmode run` reports the writes that were not converted.
 """
 
+import gc
 import linecache
 import os
 import re
@@ -14,6 +15,7 @@ from collections.abc import Hashable
 from types import FrameType
 from typing import Any
 
+from globalmode import _torch
 from globalmode.comm import objects, world
 from globalmode.comm.source import Source
 from globalmode.script import project, turns
@@ -26,7 +28,7 @@ _TEMPORARY = ("tempfile.mkstemp", "tempfile.mkdtemp")
 _EVENTS = frozenset({*_PATH_AT, *_COMMAND_AT, *_TEMPORARY})
 # Caches and locks are made to be shared by processes.
 _NOT_OUTPUT = re.compile(
-    r"^/(dev|proc)/|/(__pycache__|\.?cache|\.locks|\.triton|torchinductor_[^/]*)(/|$)|\.lock$"
+    r"^/(dev|proc)/|/(__pycache__|\.cache|\.locks|\.triton|torchinductor_[^/]*)(/|$)|\.lock$"
 )
 _CACHE_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "TORCH_HOME", "XDG_CACHE_HOME", "MPLCONFIGDIR")
 _SELF_SERVING = re.compile(
@@ -48,9 +50,11 @@ def start(*, report: bool = False) -> None:
     if report and world.rank() == 0 and not _is_reporting:
         _is_reporting = True
         turns.on_different_places.append(_report_own_place)
+        _torch.before_saving(lambda name: _on_event("open", (name, "w", os.O_WRONLY)))
     if not _is_watching:
         _is_watching = True
         sys.addaudithook(_on_event)
+        gc.callbacks.append(turns.on_garbage_collection)
 
 
 def unsettle(path: str, writer: object = None) -> None:
@@ -124,8 +128,6 @@ def _report(action: str, frame: FrameType, *, only_direct: bool) -> None:
 
 
 def _report_own_place(place: Hashable) -> None:
-    if isinstance(place, str) and _temporary_root(place) in _temporary:
-        return
     if not any(root in repr(place) for root in _temporary):
         _say(
             sys._getframe(), f"ranks name different things here, so each acts on its own ({place!r}).", False

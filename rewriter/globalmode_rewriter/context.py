@@ -1,7 +1,10 @@
 """What a rule may ask of, and do to, the file that is being rewritten."""
 
 import ast
+import io
 import itertools
+import keyword
+import re
 from collections.abc import Mapping
 from functools import cached_property
 
@@ -11,6 +14,8 @@ from libcst import metadata
 from globalmode_rewriter.result import Note
 from globalmode_rewriter.survey import Survey
 from globalmode_rewriter.syntax import dotted
+
+_KEYWORD_WITHOUT_SPACE = re.compile(rf"""\b({"|".join(keyword.kwlist)})[(\[{{'"]""")
 
 
 class Context:
@@ -74,7 +79,10 @@ class Context:
         elif wrapper != "adapt" and self._is_for_some_ranks():
             self.note("this runs on some ranks only, so it is not converted; remove the test of the rank")
         else:
-            return cst.Call(self.runtime(wrapper), [cst.Arg(function)])
+            call = cst.Call(self.runtime(wrapper), [cst.Arg(function)])
+            if self._follows_keyword():  # with(folder / name).open("w")
+                return call.with_changes(lpar=[cst.LeftParen()], rpar=[cst.RightParen()])
+            return call
         return function
 
     def note(self, message: str) -> None:
@@ -94,6 +102,13 @@ class Context:
         if isinstance(node, cst.FunctionDef):
             last = max(first, self._span(node.body).start.line - 1)
         return not self.survey.skipped_lines.isdisjoint(range(first, last + 1))
+
+    def _follows_keyword(self) -> bool:
+        if not _KEYWORD_WITHOUT_SPACE.search(self.survey.text):
+            return False
+        start = self._span(self.path[-1]).start
+        line = io.StringIO(self.survey.text, newline="").readlines()[start.line - 1]
+        return line[: start.column][-1:].isalpha()
 
     def _span(self, node: cst.CSTNode) -> metadata.CodeRange:
         return self._positions[node]

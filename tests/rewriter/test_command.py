@@ -97,11 +97,14 @@ def test_files_of_one_name_stay_apart():
     assert tree("out") == {"x/a.py": AFTER, "y/a.py": b"x = 1\n"}
 
 
-def test_stdin(monkeypatch, capsysbinary):
-    for options, expected in ([], b"+import globalmode.script as gms\n"), (["--write"], AFTER):
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(BEFORE)))
-        assert main(["rewrite", "-", *options]) == 0
-        assert expected in capsysbinary.readouterr().out
+@pytest.mark.parametrize(
+    ("options", "source", "status", "printed"),
+    [([], BEFORE, 0, AFTER), ([], AFTER, 0, AFTER), (["--check"], BEFORE, 1, b"would rewrite <stdin>\n")],
+)
+def test_stdin(options, source, status, printed, monkeypatch, capsysbinary):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(source)))
+    assert main(["rewrite", "-", *options]) == status
+    assert capsysbinary.readouterr().out == printed
 
 
 def test_ignore_files(capsys):

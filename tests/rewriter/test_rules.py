@@ -7,8 +7,8 @@ import pytest
 from tests.rewriter.tools import check_noop, check_transformed
 
 IMPORTS = """\
-import dataclasses, gzip, json, logging, os, random, shutil, subprocess, tarfile, tempfile, time, uuid
-import logging.handlers, os.path
+import argparse, dataclasses, gzip, json, logging, os, random, shutil, subprocess, tarfile, tempfile
+import logging.handlers, os.path, time, uuid
 from datetime import datetime
 import matplotlib.pyplot as plt
 import numpy as np
@@ -63,6 +63,10 @@ from settings import OUT
         "getattr(nn, activation)()",
         "getattr(model, name)",
         "torch.distributed.is_available()",
+        "elapsed = int(time.time() - start)",
+        "device = 'cuda' if torch.cuda.is_available() else 'cpu'",
+        "if not torch.cuda.is_available(): print('slow')",
+        "argparse.FileType('r')",
     ],
 )
 def test_lookalikes_stay(line):
@@ -125,6 +129,12 @@ def test_lookalikes_stay(line):
         "adapt<random.Random>()",
         "adapt<Model.from_pretrained>(name, device_map='auto')",
         "text = f'{once<input>()!r:>8}'",
+        "seed = int(once<time.time>())",
+        "name = f'run_{once<time.time>():.0f}'",
+        "assert adapt<torch.cuda.is_available>(), 'needs a GPU'",
+        "if not adapt<torch.cuda.is_available>(): raise SystemExit",
+        "once<argparse.FileType>('w')",
+        "maybe_once<array.dump>(p)",
         "action = lambda: once<torch.save>(x, p)",
     ],
 )
@@ -168,6 +178,10 @@ def test_aliases_match(imports, name):
 )
 def test_shadowed_names_stay(source):
     check_noop(source)
+
+
+def test_a_call_that_touches_a_keyword_stays_apart():
+    check_transformed("with(a / b).open('w'): pass\n", "with(gms.maybe_once((a / b).open))('w'): pass\n")
 
 
 def test_a_local_import_counts_in_its_function_only():

@@ -156,7 +156,9 @@ def test_forward_follows_its_inputs_or_the_block():
     with gm.global_mode(False):
         made, mode = Probe()(x)
     assert type(made) is torch.Tensor and not mode.is_enabled
-    made, mode = Probe()(torch.ones(4))
+    cycle = [torch.ones(4)]
+    cycle.append(cycle)
+    made, mode = Probe()(cycle)
     assert type(made) is torch.Tensor and not mode.is_enabled
 
 
@@ -171,7 +173,7 @@ class Scaled(torch.nn.Module):
     [torch.jit.script, torch.fx.symbolic_trace, lambda m: torch.compile(m, backend="eager", fullgraph=True)],
 )
 def test_a_decorated_forward_still_works_with_torchs_tools(convert):
-    assert list(inspect.signature(Scaled().forward).parameters) == ["x", "scale"]
+    assert inspect.getfullargspec(Scaled.forward).args == ["self", "x", "scale"]
     with warnings.catch_warnings(action="ignore"):
         assert convert(Scaled())(torch.tensor([-1.0, 3.0])).tolist() == [0, 6]
 

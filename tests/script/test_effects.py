@@ -1,9 +1,12 @@
 """Effects happen once, and every rank sees them as one process would."""
 
+import argparse
 import collections
 import csv
 import dataclasses
 import datetime
+import functools
+import gc
 import gzip
 import io
 import json
@@ -87,6 +90,56 @@ def test_global_tensors_are_gathered_wherever_they_lie():
 
     assert all(torch.equal(each, whole) for each in once(read)(holder))
     assert loop[0] is x and holder["deep"].value.b[0][0] is x and isinstance(module.weight, gm.GlobalTensor)
+
+
+@on_ranks(2)
+def test_a_function_of_the_script_finds_whole_values_in_its_globals_and_partials():
+    whole, x = split()
+    names = {"x": x}
+    assert once(eval("lambda: [x.tolist() for _ in 'a']", names))() == [whole.tolist()] and names["x"] is x
+    assert torch.equal(once(functools.partial(torch.add, x, other=x))(), 2 * whole)
+
+
+@on_ranks(2)
+def test_a_result_that_cannot_travel_is_shared_by_a_handle():
+    lock = once(threading.Lock)()
+    assert lock.acquire(blocking=False) and lock.locked()
+
+
+@on_ranks(2)
+def test_save_pretrained(tmp_path):
+    from transformers import GPT2Config, GPT2Model
+
+    model = GPT2Model(GPT2Config(vocab_size=11, n_embd=8, n_layer=1, n_head=2))
+    expected = {name: value.clone() for name, value in model.state_dict().items()}
+    gm.to_global(model, gm.placement("cpu"), gm.sbp.split(0))
+    maybe_once(model.save_pretrained)(tmp_path / "model")
+    torch.testing.assert_close(GPT2Model.from_pretrained(tmp_path / "model").state_dict(), expected)
+
+
+@on_ranks(2)
+def test_a_file_that_argparse_opens(tmp_path):
+    parser = argparse.ArgumentParser()
+    parser.add_argument("out", type=once(argparse.FileType)("a"))
+    with parser.parse_args([str(tmp_path / "a")]).out as file:
+        file.write("once")
+    assert (tmp_path / "a").read_text() == "once"
+
+
+@on_ranks(2)
+def test_a_file_closed_by_the_garbage_collector_needs_no_meeting(tmp_path):
+    class Log:
+        def __init__(self):
+            self.file, self.cycle = once(open)(tmp_path / "a", "w"), self
+
+        def __del__(self):
+            self.file.close()
+
+    Log().file.write("text")
+    if gm.rank() == 0:
+        gc.collect()
+    assert split()[1].sum().item() == 45 and (tmp_path / "a").read_text() == "text"
+    gc.collect()
 
 
 @on_ranks(2, 3)
@@ -266,8 +319,6 @@ def test_errors_are_raised_on_every_rank(tmp_path):
     assert caught.value.returncode == 3
     with pytest.raises(FileNotFoundError):
         once(logging.FileHandler)(tmp_path / "no" / "log")
-    with pytest.raises(gm.GlobalModeError, match="cannot be sent"):
-        once(lambda: threading.Lock())()
 
     def fail():
         raise Picky(1, "does not unpickle")
@@ -360,6 +411,13 @@ def test_logging(tmp_path, way):
         handlers = {"file": {"class": "logging.FileHandler", "filename": str(path), "mode": "x"}}
         config = {"handlers": handlers, "root": {"handlers": ["file"]}, "disable_existing_loggers": False}
         once(logging.config.dictConfig)({"version": 1, **config})
+
+    class Stamping(logging.Formatter):
+        def format(self, record):
+            once(datetime.datetime.now)()
+            return record.getMessage()
+
+    root.handlers[-1].setFormatter(Stamping())
     try:
         lag(0)
         root.error("sum %.1f", split()[1].sum())

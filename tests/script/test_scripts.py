@@ -1,5 +1,6 @@
 """Whole programs, under the real commands, beside what they do under `python`."""
 
+import importlib.util
 import json
 import re
 import socket
@@ -11,6 +12,7 @@ import pytest
 import torch
 from PIL import Image
 
+from globalmode.script import importing, project
 from tests.launch.support import globalmode, write
 
 SCRIPTS = Path(__file__).parent / "scripts"
@@ -125,7 +127,7 @@ def test_tracebacks_keep_their_lines_and_columns(tmp_path):
 def test_only_the_project_is_rewritten_and_other_writes_are_reported(tmp_path):
     append = "def append(name):\n    with open(name, 'a') as file:\n        file.write('x')\n"
     for module in "project/mine.py", "beside/added.py", "project/site-packages/installed.py":
-        write(tmp_path / module, append)
+        write(tmp_path / module, f"from torch import save as keep\n{append}")
     script = """
         import os, sys, tempfile
         sys.path.append(os.path.join(os.path.dirname(__file__), "..", "beside"))
@@ -137,6 +139,7 @@ def test_only_the_project_is_rewritten_and_other_writes_are_reported(tmp_path):
         with tempfile.NamedTemporaryFile() as file:
             installed.append(file.name)
         eval("1")
+        installed.keep(1, "one.pt")
     """
     main = write(tmp_path / "project" / "main.py", script)
     done = globalmode("run", "-n", 2, main, cwd=tmp_path, PYTHONPATH=tmp_path / "project" / "site-packages")
@@ -148,7 +151,27 @@ def test_only_the_project_is_rewritten_and_other_writes_are_reported(tmp_path):
         ("5", "every rank writes 'installed'"),
         ("6", "every rank writes 'low'"),
     ]
-    assert not list(tmp_path.glob("project/__pycache__/mine*"))
+    assert "main.py:11: every rank writes 'one.pt'" in done.stderr
+
+
+def test_converted_modules_are_cached_apart_from_pythons_bytecode(tmp_path, monkeypatch):
+    def load():
+        module = importlib.util.module_from_spec(finder.find_spec("cached"))
+        module.__spec__.loader.exec_module(module)
+        return module.VALUE, hasattr(module, "gms")
+
+    finder, source = importing.ProjectFinder(), "import os\nremove = os.remove\nVALUE = {}\n"
+    monkeypatch.setattr(sys, "meta_path", [finder, *sys.meta_path])
+    monkeypatch.setattr(sys, "dont_write_bytecode", False)
+    monkeypatch.setattr(project, "owns", lambda file: file.startswith(str(tmp_path)))
+    monkeypatch.syspath_prepend(write(tmp_path / "cached.py", source.format(1)).parent)
+    assert load() == (1, True)
+    with monkeypatch.context() as patch:
+        patch.delattr(importing, "rewrite_source")
+        assert load() == (1, True)
+    write(tmp_path / "cached.py", source.format(2))
+    assert load() == (2, True)
+    assert not Path(importlib.util.cache_from_source(tmp_path / "cached.py")).exists()
 
 
 def test_a_script_that_imports_globalmode_is_launched_as_it_is(tmp_path):

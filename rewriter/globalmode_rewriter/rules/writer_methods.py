@@ -4,7 +4,6 @@ import libcst as cst
 
 from globalmode_rewriter.context import Context
 from globalmode_rewriter.registry import rewrites_method
-from globalmode_rewriter.syntax import dotted
 
 
 @rewrites_method(
@@ -17,6 +16,7 @@ from globalmode_rewriter.syntax import dotted
 def writer_method(call: cst.Call, module: Context) -> cst.Call:
     """Only the running program knows the type of `image` in `image.save(path)`, so the runtime decides."""
     function = cst.ensure_type(call.func, cst.Attribute)
-    if not call.args or dotted(function.value) in ("yaml", "toml", "dill", "cloudpickle"):
-        return call  # No path is given. Those modules dump to an open file, which `open` takes care of.
+    # An array's `dump` takes a path alone. Serialisers dump to an open file, which `open` takes care of.
+    if not call.args or (function.attr.value == "dump" and len(call.args) > 1):
+        return call
     return module.wrap(call, "maybe_once")

@@ -1,5 +1,6 @@
 import torch
 
+assert torch.cuda.is_available()
 torch.cuda.set_device(0)
 torch.manual_seed(0)
 model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Tanh(), torch.nn.Linear(8, 2)).cuda()

@@ -1,5 +1,6 @@
 """Train with workers, a progress bar, logs and checkpoints, then read all of it back."""
 
+import atexit
 import json
 import logging
 import os
@@ -40,6 +41,9 @@ def main():
     handlers = [logging.FileHandler(out / "train.log"), logging.StreamHandler()]
     logging.basicConfig(level=logging.INFO, format="%(message)s", handlers=handlers)
     records = Records(out / "records")
+    atexit.register(records.save, "end", 0.0)
+    scratch = tempfile.TemporaryDirectory(dir=out, prefix=".")
+    atexit.register(scratch.cleanup)
 
     torch.manual_seed(0)
     model = torch.nn.DataParallel(NoisyMixer(8, 1))
@@ -73,7 +77,10 @@ def main():
 
     restored = pickle.loads(pickle.dumps(torch.load(out / "last.pt")))
     print(sorted(restored["model"])[0], restored["last"].shape, records.saved)
-    print(sorted(os.listdir(out)), json.loads((out / "last.json").read_text()))
+    print(
+        sorted(name for name in os.listdir(out) if name[0] != "."),
+        json.loads((out / "last.json").read_text()),
+    )
     print(Path(records.path).read_text(), (out / "train.log").read_text(), Image.open(out / "0.png").size)
     return len(rates) + 1
 
