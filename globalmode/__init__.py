@@ -29,10 +29,12 @@ if TYPE_CHECKING:
     from globalmode.dtensor import to_dtensor as to_dtensor
     from globalmode.layouts import Placement as Placement
     from globalmode.mode import current_global_mode as current_global_mode
+    from globalmode.mode import data_parallel as data_parallel
     from globalmode.mode import global_mode as global_mode
     from globalmode.rules.rule import Rule as Rule
 
 _HOMES = {
+    "data_parallel": "mode",
     "GlobalTensor": "dispatch",
     "current_global_mode": "mode",
     "global_mode": "mode",

@@ -150,7 +150,12 @@ def own_tensors(module: torch.nn.Module) -> Sequence[dict[str, Any]]:
 
 def children_and_hooks(module: torch.nn.Module) -> Sequence[dict[Any, Any]]:
     """The table of a module's children, and then those of the hooks that its calls run."""
-    hooks = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
+    hooks = (
+        module._forward_pre_hooks,
+        module._forward_hooks,
+        module._backward_pre_hooks,
+        module._backward_hooks,
+    )
     return module._modules, *hooks
 
 

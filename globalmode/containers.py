@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Iterable, MutableMapping
 from typing import Any
 
 import torch
@@ -17,30 +17,32 @@ def map_tensors(function: Callable[[Any], Any], value: Any) -> Any:
         if all(new is old for new, old in zip(items, value)):
             return value
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    is_dataclass = dataclasses.is_dataclass(value) and not isinstance(value, type)
-    # Hugging Face's outputs are both, and keep their fields and items in step.
-    if isinstance(value, MutableMapping):
-        entries, store = dict(value.items()), type(value).__setitem__
-    elif is_dataclass:
-        entries = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
-        store = object.__setattr__
-    else:
-        return value
-    changed = {key: new for key, old in entries.items() if (new := map_tensors(function, old)) is not old}
+    changed = {
+        key: new for key, old in _entries(value) or () if (new := map_tensors(function, old)) is not old
+    }
     if not changed:
         return value
     result = copy.copy(value)
+    # Hugging Face's outputs are mappings and dataclasses both, and setting an item sets its field too.
+    store = type(value).__setitem__ if isinstance(value, MutableMapping) else object.__setattr__
     for key, new in changed.items():
         store(result, key, new)
     return result
 
 
+def leaves(value: Any) -> list[Any]:
+    """All that nested containers hold, in the order in which `map_tensors` goes."""
+    entries = enumerate(value) if isinstance(value, list | tuple) else _entries(value)
+    return [value] if entries is None else [leaf for _, item in entries for leaf in leaves(item)]
+
+
 def tensors_in(value: Any) -> list[torch.Tensor]:
-    found: list[torch.Tensor] = []
+    return [leaf for leaf in leaves(value) if isinstance(leaf, torch.Tensor)]
 
-    def collect(tensor: torch.Tensor) -> torch.Tensor:
-        found.append(tensor)
-        return tensor
 
-    map_tensors(collect, value)
-    return found
+def _entries(value: Any) -> Iterable[tuple[Any, Any]] | None:
+    if isinstance(value, MutableMapping):
+        return list(value.items())
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return [(field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)]
+    return None

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 
 from globalmode import _torch
-from globalmode.comm import objects, world
+from globalmode.comm import agreement, objects, world
 from globalmode.containers import map_tensors, tensors_in
 from globalmode.dispatch import GlobalTensor
 from globalmode.errors import LayoutError
@@ -73,6 +73,7 @@ def from_local(piece: torch.Tensor | None, placement: Placement, sbp: object) ->
             piece = torch.empty(0, dtype=dtype)
         if piece.requires_grad != requires_grad:  # every rank has to take part in the backward pass
             piece = piece.detach().requires_grad_(requires_grad)
+        agreement.note("from_local()")
         return crossings.from_piece(piece, layout)
 
 
@@ -138,6 +139,7 @@ def _fitting(sbp: object, placement: Placement, ndim: int) -> tuple[Sbp, ...]:
 def _scatter(tensor: torch.Tensor, first: int, form: Form) -> GlobalTensor:
     """The first rank's `tensor` in `form`."""
     device = tensor.device
+    agreement.note("to_global()")
 
     def forward(source: torch.Tensor) -> GlobalTensor:
         holder = Sharding(Layout.whole(Placement(device.type, [first]), form.shape))

@@ -51,6 +51,11 @@ def fold(digest: int) -> None:
         _digest = hash((_digest, digest))
 
 
+def stamp() -> int:
+    """A mark for a tensor made now, equal on all ranks, that tells it from others of the same form."""
+    return _digest if get_ident() == _thread else 0
+
+
 def note(text: str) -> int:
     """Fold in `text`, log it with the user's line in case ranks differ, and return its digest."""
     digest = _digest_of(text)

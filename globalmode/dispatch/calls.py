@@ -75,6 +75,10 @@ def call(func: Any, args: Args, kwargs: Kwargs | None) -> Any:
         )
     elif known.digest is not None:
         agreement.fold(known.digest)
+    if known.digest is not None:
+        for tensor in tensors:
+            if type(tensor) is GlobalTensor:
+                agreement.fold(tensor._part.stamp)
 
     needs_autograd = (has_grad or traits.is_chain) and any_requires_grad(*tensors)
     if known.replay is not None and not needs_autograd and tape.current.tape is None:

@@ -24,7 +24,6 @@ from globalmode.tensor.form import Form, can_be_global
 _PROBE_ELEMENTS = 1 << 19
 _PROBE_FLOPS = 50_000_000
 _PROBE_ROWS = 2
-_KNOWN_DEVICES = ("cpu", "cuda")
 
 
 @dataclass(frozen=True)
@@ -52,14 +51,12 @@ def infer(op: Op, args: Args, kwargs: Kwargs, forms: Sequence[Form], choice: Cho
             pass
     try:
         with _torch.fake_tensors():
-            fakes = [
-                torch.empty_strided(f.shape, f.stride, dtype=f.dtype, device=_stand_in(f)) for f in forms
-            ]
+            fakes = [torch.empty_strided(f.shape, f.stride, dtype=f.dtype, device=f.device) for f in forms]
             new_args, new_kwargs = substituted(args, kwargs, fakes)
-            result = op(*new_args, **_without_foreign_device(new_kwargs))
+            result = op(*new_args, **new_kwargs)
     except Exception as error:
         raise UnknownResults from error
-    return _described(result, forms, choice, {})
+    return _described(result, choice, {})
 
 
 def _probe(op: Op, args: Args, kwargs: Kwargs, forms: Sequence[Form], choice: Choice) -> Any:
@@ -72,10 +69,7 @@ def _probe(op: Op, args: Args, kwargs: Kwargs, forms: Sequence[Form], choice: Ch
     ]
     steps = [strides.resized(form.shape, form.stride, shape) for form, shape in zip(forms, shapes)]
     tensors = operands(args, kwargs)
-    is_usable = [
-        not isinstance(t, GlobalTensor) and t.shape == shape and t.device.type in _KNOWN_DEVICES
-        for t, shape in zip(tensors, shapes)
-    ]
+    is_usable = [not isinstance(t, GlobalTensor) and t.shape == shape for t, shape in zip(tensors, shapes)]
     spans = [0 if usable else strides.span(*pair) for usable, *pair in zip(is_usable, shapes, steps)]
     flops = rule.flops * _PROBE_ROWS ** len(sizes) // math.prod(sizes.values())
     if sum(spans) > _PROBE_ELEMENTS or flops > _PROBE_FLOPS or _torch.schema(op).is_mutable:
@@ -83,38 +77,27 @@ def _probe(op: Op, args: Args, kwargs: Kwargs, forms: Sequence[Form], choice: Ch
     probes = [
         tensor
         if usable
-        else torch.zeros(span, dtype=form.dtype, device=_stand_in(form)).as_strided(shape, stride)
+        else torch.zeros(span, dtype=form.dtype, device=form.device).as_strided(shape, stride)
         for tensor, usable, span, form, shape, stride in zip(tensors, is_usable, spans, forms, shapes, steps)
     ]
     new_args, new_kwargs = substituted(args, kwargs, probes)
     if rule.resize is not None and choice.cuts:
         rows = {name: min(sum(cut.extents), _PROBE_ROWS) for name, cut in choice.cuts.items()}
         new_args, new_kwargs = overridden(op, new_args, new_kwargs, rule.resize(rows))
-    return _described(op(*new_args, **_without_foreign_device(new_kwargs)), forms, choice, sizes)
+    return _described(op(*new_args, **new_kwargs), choice, sizes)
 
 
-def _described(result: Any, forms: Sequence[Form], choice: Choice | None, sizes: dict[str, int]) -> Any:
+def _described(result: Any, choice: Choice | None, sizes: dict[str, int]) -> Any:
     tensors = operands([result])
     if not tensors or not all(map(can_be_global, tensors)):
         raise UnknownResults
     if choice is not None and [t.ndim for t in tensors] != [len(dims) for dims in choice.rule.outputs]:
         raise UnknownResults
     names = iter(choice.rule.outputs if choice is not None else [("",) * t.ndim for t in tensors])
-    foreign = next((f.device.type for f in forms if f.device.type not in _KNOWN_DEVICES), None)
 
     def describe(tensor: Tensor) -> Whole:
         shape = tuple(sizes.get(name, size) for name, size in zip(next(names), tensor.shape))
         stride = strides.dense(shape, strides.resized(tensor.shape, tensor.stride(), shape))
-        return Whole(shape, stride, tensor.dtype, foreign or tensor.device.type)
+        return Whole(shape, stride, tensor.dtype, tensor.device.type)
 
     return replaced(result, describe)
-
-
-def _stand_in(form: Form) -> torch.device:
-    """The CPU speaks for out-of-tree devices, of which fake tensors know nothing."""
-    return form.device if form.device.type in _KNOWN_DEVICES else torch.device("cpu")
-
-
-def _without_foreign_device(kwargs: dict[str, Any]) -> dict[str, Any]:
-    device = kwargs.get("device")
-    return kwargs if device is None or device.type in _KNOWN_DEVICES else kwargs | {"device": None}

@@ -23,6 +23,7 @@ from globalmode.dispatch.calls import call
 from globalmode.dispatch.fingerprints import compare_once
 from globalmode.layouts import Layout, Placement, balanced
 from globalmode.mode.block import Block
+from globalmode.mode.parallel import adopt_stock_classes
 from globalmode.sbp import split
 from globalmode.tensor import crossings
 from globalmode.tensor.form import can_be_global
@@ -192,7 +193,7 @@ def _heavy(block: Block, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     placement = spread[0].placement if spread else block.placement
     assert placement is not None
     pieces = {}
-    if len(placement.flat) > 1 and _torch.call_context() is not _torch.TRANSFORMED:
+    if block.splits and len(placement.flat) > 1 and _torch.call_context() is not _torch.TRANSFORMED:
         with _torch.no_torch_function():
             try:
                 batch = _HEAVY[func][0](*args, **kwargs)
@@ -208,6 +209,7 @@ def _heavy(block: Block, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 def _split(tensor: Tensor, dim: int, placement: Placement) -> GlobalTensor:
     if type(tensor) is not GlobalTensor:
         compare_once(tensor)
+    adopt_stock_classes()  # a script imports them after its block has begun
     samples = _samples(tensor, dim)
     return crossings.borrowed(
         tensor, _between_samples(placement, tensor.device.type, tuple(tensor.shape), dim, samples)

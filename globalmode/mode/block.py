@@ -2,9 +2,12 @@
 
 import os
 import threading
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from globalmode import _torch
 from globalmode.layouts import Placement
 from globalmode.sbp import Sbp, auto, broadcast
 from globalmode.tensor.crossings import target_layout
@@ -20,6 +23,8 @@ class Block:
     sbp: tuple[Sbp, ...] = ()
     # Whether the placement was given. If not, tensors stay on the devices that the code asks for.
     moves: bool = field(default=False, repr=False)
+    splits: bool = field(default=False, repr=False)  # whether heavy work splits whole tensors
+    adopts_stock: bool = field(default=False, repr=False)
 
     @property
     def is_explicit(self) -> bool:
@@ -53,6 +58,38 @@ thread = _Thread()
 def current_global_mode() -> Block:
     """The innermost block of this thread: `.is_enabled`, `.placement` and `.sbp`."""
     return DISABLED if thread.mode is None else thread.mode.block  # type: ignore[no-any-return]
+
+
+@contextmanager
+def suspended() -> Iterator[None]:
+    """As if the thread were in no block: nothing is intercepted."""
+    # Autograd's own threads have the mode on their stack, though not in `thread`.
+    active = [mode for mode in _torch.function_modes() if isinstance(getattr(mode, "block", None), Block)]
+    own, thread.mode = thread.mode, None
+    for mode in active:
+        _torch.remove_mode(mode)
+    try:
+        yield
+    finally:
+        thread.mode = own
+        for mode in active:
+            mode.__enter__()
+
+
+@contextmanager
+def splitting_nothing() -> Iterator[None]:
+    """The present block, except that no tensor is made global or split."""
+    mode, block = thread.mode, current_global_mode()
+    if not block.is_enabled:
+        yield
+        return
+    mode.blocks.append(replace(block, sbp=(auto,) * len(block.sbp), splits=False, adopts_stock=False))
+    mode.enter(mode.blocks[-1])
+    try:
+        yield
+    finally:
+        mode.blocks.pop()
+        mode.enter(block)
 
 
 def _leave_blocks() -> None:

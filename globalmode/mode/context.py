@@ -14,6 +14,7 @@ from globalmode.errors import LayoutError
 from globalmode.layouts import Placement, sbp_tuple
 from globalmode.mode import auto, devices, sources
 from globalmode.mode.block import DISABLED, Block, thread
+from globalmode.mode.parallel import adopt_stock_classes
 from globalmode.sbp import auto as auto_sbp
 from globalmode.tensor.base import guard_data_assignment
 from globalmode.tensor.crossings import checked
@@ -31,11 +32,18 @@ class global_mode:
     which splits their batch. Without a placement, all ranks take part and no tensor changes its device.
     `global_mode(False)` is local again, and OneFlow's `global_mode(True, placement=..., sbp=...)` works.
 
+    Under `sbp.auto`, stock diffusers models run as after `gm.data_parallel`, unless `data_parallel=False`.
+
     It is also a decorator. Blocks nest, and each thread has its own.
     """
 
     def __init__(
-        self, *args: Any, enabled: bool = True, placement: Placement | None = None, sbp: object = None
+        self,
+        *args: Any,
+        enabled: bool = True,
+        placement: Placement | None = None,
+        sbp: object = None,
+        data_parallel: bool = True,
     ) -> None:
         if args and isinstance(args[0], bool):
             enabled, args = args[0], args[1:]
@@ -47,13 +55,15 @@ class global_mode:
         placement, sbp = (*args, *[placement, sbp][len(args) :])
         if callable(placement):
             raise TypeError("as a decorator, global_mode needs its parentheses: write @global_mode().")
-        self._block = _block(placement, sbp) if enabled else DISABLED
+        self._block = _block(placement, sbp, data_parallel) if enabled else DISABLED
 
     def __enter__(self) -> Block:
         block = DISABLED if world.in_worker() else self._block
         if block.is_enabled:
             world.start()
             guard_data_assignment()
+        if block.adopts_stock:
+            adopt_stock_classes()
         if thread.mode is None:
             thread.mode = _Mode().__enter__()
         thread.mode.blocks.append(block)
@@ -73,7 +83,7 @@ class global_mode:
         return _torch.decorate(lambda: self, function)  # type: ignore[no-any-return]
 
 
-def _block(placement: Placement | None, sbp: object) -> Block:
+def _block(placement: Placement | None, sbp: object, data_parallel: bool) -> Block:
     has_gpu = placement is None and world.device_type("cuda") == "cuda" and torch.cuda.is_available()
     where = all_ranks("cuda" if has_gpu else "cpu") if placement is None else checked(placement)
     entries = (auto_sbp,) * where.ndim if sbp is None or sbp == auto_sbp else sbp_tuple(sbp, where)
@@ -81,7 +91,8 @@ def _block(placement: Placement | None, sbp: object) -> Block:
         raise LayoutError(
             f"sbp {entries} mixes auto with other entries. Use sbp.auto alone, or name every axis."
         )
-    return Block(True, where, entries, moves=placement is not None)
+    is_auto = auto_sbp in entries
+    return Block(True, where, entries, placement is not None, is_auto, is_auto and data_parallel)
 
 
 class _Mode(torch.overrides.TorchFunctionMode):
@@ -90,6 +101,7 @@ class _Mode(torch.overrides.TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.blocks: list[Block] = []
+        self.is_in_backward = False
         self.enter(DISABLED)
 
     def enter(self, block: Block) -> None:
@@ -98,6 +110,10 @@ class _Mode(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         handler = self.handlers.get(func)
+        if handler is not None and self.is_in_backward and not torch.is_grad_enabled():
+            handler = _LOCAL.get(
+                func
+            )  # no recomputation but a backward formula, perhaps on a rank's own rows
         if handler is not None:
             return handler(self.block, func, args, kwargs or {})
         if GlobalTensor in types and self.block.is_enabled:
@@ -107,10 +123,15 @@ class _Mode(torch.overrides.TorchFunctionMode):
 
 def _backward(block: Block, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Checkpointed code must be recomputed under the block, or it would save other tensors than it did."""
-    if thread.mode is None:
+    mode = thread.mode
+    if mode is None:
         return func(*args, **kwargs)
-    with _torch.backward_under(thread.mode), _torch.no_subclass_function():
-        return func(*args, **kwargs)
+    was_in_backward, mode.is_in_backward = mode.is_in_backward, True
+    try:
+        with _torch.backward_under(mode), _torch.no_subclass_function():
+            return func(*args, **kwargs)
+    finally:
+        mode.is_in_backward = was_in_backward
 
 
 _LOCAL: dict[Any, Handler] = {**sources.LOCAL, **devices.HANDLERS}

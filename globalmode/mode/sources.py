@@ -108,6 +108,8 @@ def _explicit(block: Block, func: Any, args: Any, kwargs: dict[str, Any]) -> Any
     if kwargs.get("device") is not None:
         kwargs["device"] = own_device(kwargs["device"])
     requires_grad = kwargs.pop("requires_grad", None)
+    if _uploads(func, args, kwargs):  # cut on the host, so that only this rank's piece travels
+        destination, kwargs["device"] = kwargs["device"], torch.device("cpu")
 
     result = None
     if (func in _CONSTANT or func is torch.arange) and kwargs.get("layout") in (None, torch.strided):
@@ -117,6 +119,16 @@ def _explicit(block: Block, func: Any, args: Any, kwargs: dict[str, Any]) -> Any
     if result is None:
         result = _spread(block, func, func(*args, **kwargs), args, destination)
     return result.requires_grad_() if requires_grad else result
+
+
+def _uploads(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether the call copies host data to another device."""
+    device = kwargs.get("device")
+    if (func is not torch.tensor and func not in _SHARING) or device is None or kwargs.get("copy") is False:
+        return False
+    is_on_host = all(tensor.is_cpu for tensor in operands(args, kwargs))
+    is_foreign = bool(args) and not operands(args[:1]) and hasattr(args[0], "__cuda_array_interface__")
+    return device.type not in ("cpu", "meta") and is_on_host and not is_foreign
 
 
 def _read(value: Any) -> Any:
@@ -170,7 +182,7 @@ def _by_piece(
         return None  # how torch rounds these is its own affair
     exact = torch.float64 if meta.is_floating_point() else torch.int64
     return wrap(
-        (torch.arange(first, last, dtype=exact, device="cpu") * step + start).to(form.device, form.dtype),
+        (torch.arange(first, last, dtype=exact, device=form.device) * step + start).to(form.dtype),
         form,
     )
 

@@ -99,6 +99,26 @@ class GlobalTensor(torch.Tensor):
     def tolist(self) -> Any:
         return self._whole().tolist()
 
+    # torch.tensor([x, y]) asks for these with dispatch switched off.
+
+    def item(self) -> Any:
+        return self._whole().item()
+
+    def __bool__(self) -> bool:
+        return bool(self._whole())
+
+    def __int__(self) -> int:
+        return int(self._whole())
+
+    def __index__(self) -> int:
+        return self._whole().__index__()
+
+    def __float__(self) -> float:
+        return float(self._whole())
+
+    def __complex__(self) -> complex:
+        return complex(self._whole())
+
     def numpy(self, *, force: bool = False) -> Any:
         return self._exposed("numpy", force=force)
 

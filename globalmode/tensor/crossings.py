@@ -74,6 +74,7 @@ def resharded(tensor: torch.Tensor, sharding: Sharding) -> GlobalTensor:
         form = form_in(source, sharding)
         if not isinstance(source, GlobalTensor):
             return wrap(owned(piece_in(source, sharding), form, source), form)
+        source._part.declare()
         held = source._part.read()
         return wrap(owned(move(held, source._part.form.sharding, sharding), form, held), form)
 
@@ -134,6 +135,7 @@ def gathered(tensor: GlobalTensor) -> torch.Tensor:
     def forward(source: GlobalTensor) -> torch.Tensor:
         form = source._part.form
         whole = form.with_sharding(everywhere(form.layout.placement.type, form.layout.shape))
+        source._part.declare()
         held = source._part.read()
         return owned(move(held, form.sharding, whole.sharding), whole, held)
 

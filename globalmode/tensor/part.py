@@ -5,7 +5,7 @@ from weakref import ref
 import torch
 
 from globalmode import _torch
-from globalmode.comm import world
+from globalmode.comm import agreement, world
 from globalmode.layouts import Layout
 from globalmode.tensor.form import NO_BITS, Form
 from globalmode.tensor.sharding import Sharding, everywhere, move
@@ -19,7 +19,7 @@ class Part:
     memory. `piece` is None where the values must be fetched or checked before use: call `read`.
     """
 
-    __slots__ = ("__weakref__", "copy", "form", "is_inference", "piece", "store", "window")
+    __slots__ = ("__weakref__", "copy", "form", "is_inference", "piece", "stamp", "store", "window")
 
     def __init__(
         self,
@@ -34,6 +34,7 @@ class Part:
         self.store = store
         self.copy: tuple[int, Sharding, torch.Tensor] | None = None
         self.is_inference = torch.is_inference_mode_enabled()
+        self.stamp = agreement.stamp()
 
     @property
     def is_direct(self) -> bool:
@@ -93,7 +94,13 @@ class Part:
     def whole(self) -> torch.Tensor:
         """The whole value, on every rank of the world, not to be written to."""
         layout = self.form.layout
+        self.declare()
         return move(self.read(), self.form.sharding, everywhere(layout.placement.type, layout.shape))
+
+    def declare(self) -> None:
+        """Have the ranks check that they all mean this tensor, before its pieces are put together."""
+        if not self.form.layout.is_broadcast:
+            agreement.fold(self.stamp)
 
     def written(self) -> None:
         """To be called after writing into `read()` of a direct part."""
@@ -112,6 +119,7 @@ class Part:
     def expose(self) -> torch.Tensor:
         """The whole value as plain memory whose changes reach the tensor, which becomes broadcast for that."""
         store = self.shared()
+        self.declare()
         store.make_broadcast()
         store.has_escaped = True
         whole = self.whole()
