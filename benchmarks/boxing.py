@@ -7,6 +7,7 @@ median over rounds of the slowest rank's mean; a ratio below 1 means that global
 """
 
 import argparse
+import gc
 import itertools
 import statistics
 import time
@@ -15,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 import globalmode as gm
-from globalmode.boxing import plan
+from globalmode.boxing import geometry, plan
 from globalmode.layouts import Layout, Placement
 from globalmode.sbp import broadcast, partial_sum, split
 
@@ -61,11 +62,13 @@ def planning_times():
         for grid in (ranks, ranks[512:], ranks.view(32, 32))
         for sbp in itertools.product(entries, repeat=grid.ndim)
     ]
-    times = {}
+    times = []
+    gc.freeze()  # Or a collection that walks all of torch's objects lands in some plan's time.
     for source, target in itertools.product(layouts, repeat=2):
+        geometry.seating.cache_clear()
         start = time.perf_counter()
         plan(source, target).elements_sent(600)
-        times[source, target] = time.perf_counter() - start
+        times.append(time.perf_counter() - start)
     return times
 
 
@@ -88,7 +91,7 @@ def main():
         )
 
     if gm.rank() == 0:
-        times = planning_times().values()
+        times = planning_times()
         show(
             f"\nPlanning for 1,024 ranks, over {len(times)} pairs of layouts: "
             f"median {statistics.median(times) * 1e3:.0f} ms, longest {max(times) * 1e3:.0f} ms"

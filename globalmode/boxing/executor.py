@@ -11,6 +11,7 @@ import torch
 from globalmode import _torch
 from globalmode.boxing.devices import moved
 from globalmode.boxing.geometry import volume
+from globalmode.boxing.memory import with_huge_pages
 from globalmode.boxing.planner import Step, plan
 from globalmode.comm import tracing, transport, world
 from globalmode.comm.link import as_bytes
@@ -90,7 +91,7 @@ class _Program:
     def assemble(self, piece: torch.Tensor) -> torch.Tensor:
         """The result of a local plan that is no view of the piece."""
         # Zeros are written, never multiplied in, so that infinities and NaNs stay where they are.
-        result = piece.new_zeros(self.shape)
+        result = _empty(piece, self.shape).zero_()
         for into, (window,) in self.stages[0].builds:
             assert not isinstance(window, int)
             _narrowed(result, into).copy_(_narrowed(piece, window))
@@ -103,7 +104,9 @@ class _Program:
         if is_staged:
             data = moved(piece, wire) if self.reads_piece else torch.empty(0, dtype=piece.dtype)
         if self.kept is None:
-            result = data.new_zeros(self.shape) if self.has_gaps else data.new_empty(self.shape)
+            result = _empty(data, self.shape)
+            if self.has_gaps:
+                result.zero_()
         else:
             result = _narrowed(data, self.kept)
         detail = str(piece.dtype).removeprefix("torch.") + self.detail
@@ -140,7 +143,10 @@ def _run(stage: _Stage, data: torch.Tensor, result: torch.Tensor, detail: str, i
     """Send windows of `data`, and build windows of `result`."""
     sends, receives = defaultdict(list), defaultdict(list)
     for window, peers in stage.sends:
-        parcel = as_bytes(_narrowed(data, window).contiguous().resolve_conj().resolve_neg())
+        part = _narrowed(data, window)
+        if not part.is_contiguous() or part.is_conj() or part.is_neg():
+            part = _empty(part, part.shape).copy_(part)
+        parcel = as_bytes(part)
         for peer in peers:
             sends[peer].append(parcel)
     sums = []
@@ -150,7 +156,7 @@ def _run(stage: _Stage, data: torch.Tensor, result: torch.Tensor, detail: str, i
         terms = []
         for source in sources:
             if isinstance(source, int):
-                terms.append(into if is_free else into.new_empty(into.shape))
+                terms.append(into if is_free else _empty(into, into.shape))
                 receives[source].append(as_bytes(terms[-1]))
                 is_free = False
             else:
@@ -180,6 +186,10 @@ def _add(into: torch.Tensor, terms: Sequence[torch.Tensor]) -> None:
     torch.add(terms[0], terms[1], out=into)
     for term in terms[2:]:
         into.add_(term)
+
+
+def _empty(like: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    return with_huge_pages(like.new_empty(shape))
 
 
 def _window(region: Box, piece: Box | None) -> _Window:

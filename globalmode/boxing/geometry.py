@@ -52,7 +52,7 @@ class Holdings:
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
-        self.seats, self.holders = _seating(layout.placement, layout.sbp)
+        self.seats, self.holders = seating(layout.placement, layout.sbp)
         last = self.seats[layout.placement.flat[-1]]
         self.blocks, self.terms, self.replicas = last.block + 1, last.term + 1, last.replica + 1
         self._spans = [list(pairwise(starts)) for starts in _starts(layout)]
@@ -83,7 +83,7 @@ def _starts(layout: Layout) -> list[tuple[int, ...]]:
 
 
 @lru_cache(maxsize=128)
-def _seating(
+def seating(
     placement: Placement, sbp: tuple[Sbp, ...]
 ) -> tuple[dict[int, Seat], dict[tuple[int, int], list[int]]]:
     """Each rank's seat, and the replicas of each (block, term)."""

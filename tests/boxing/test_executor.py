@@ -158,3 +158,10 @@ def test_a_sum_over_one_axis_or_some_ranks():
     flat = torch.full((2 if gm.rank() % 2 else 0,), 10.0 ** gm.rank())
     start_sum(flat, layout([3, 1], P, shape=(2,))).wait()
     assert flat.tolist() == ([1010] * 2 if gm.rank() % 2 else [])
+
+
+@on_ranks(2)
+def test_a_tensor_large_enough_for_huge_pages():
+    whole = torch.arange(2049 * 4099, dtype=torch.int32).view(2049, 4099)
+    source, target = (layout([0, 1], sbp, shape=whole.shape) for sbp in (S1, B))
+    assert torch.equal(box(piece_of(whole, source, gm.rank()), source, target), whole)
