@@ -1,5 +1,8 @@
+import collections
 import pickle
 import re
+import sys
+import types
 
 import numpy as np
 import pytest
@@ -76,6 +79,25 @@ def test_files_are_compared_by_their_numbers(suffix, tmp_path):
         WRITERS[suffix](value, path)
     assert paths[0].read_bytes() != paths[1].read_bytes()
     assert [bool(Comparer().files(paths[0], path)) for path in paths[1:]] == [False, True, True]
+
+
+@pytest.mark.parametrize("suffix", ["pt", "pkl"])
+def test_objects_of_classes_that_only_the_script_knows(suffix, tmp_path, monkeypatch):
+    module = types.ModuleType("the_script")
+    module.Net = type("Net", (torch.nn.Linear,), {"__module__": "the_script"})
+    module.Row = collections.namedtuple("Row", "loss", module="the_script")
+    paths = [tmp_path / f"{i}.{suffix}" for i in range(4)]
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "the_script", module)
+        for path, weight, loss in zip(paths, [1, 1 + 1e-6, 1.01, 1], [2.0, 2.0, 2.0, 2.1]):
+            value = [module.Net(2, 2, bias=False), module.Row(loss)]
+            torch.nn.init.constant_(value[0].weight, weight)
+            with path.open("wb") as file:
+                (torch.save if suffix == "pt" else pickle.dump)(value, file)
+    same, other_weight, other_loss = (Comparer().files(paths[0], path) for path in paths[1:])
+    assert same is None
+    assert "['weight']: 4 of 4 values" in other_weight
+    assert "2.0 in one process and 2.1 on ranks" in other_loss
 
 
 def test_unreadable_files_differ_by_their_bytes(tmp_path):

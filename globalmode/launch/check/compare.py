@@ -2,7 +2,7 @@
 
 import filecmp
 import gzip
-import pickle
+import io
 import re
 import zipfile
 from collections.abc import Callable, Mapping
@@ -14,6 +14,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+from globalmode.launch.check import unpickling
 
 DEFAULT_TOLERANCE = 1e-4
 # A few units in the last place: a different summation order moves coarse floats by that much.
@@ -110,7 +112,7 @@ class Comparer:
             problem = f"{len(one)} items in one process, {len(many)} on ranks"
         elif isinstance(one, str):
             problem = self.text(one, many)
-        elif one is not many and hasattr(one, "__dict__") and not isinstance(one, set | frozenset):
+        elif one is not many and getattr(one, "__dict__", None) and not isinstance(one, type):
             return self.values(vars(one), vars(many), path)
         elif one != many:
             problem = f"{one!r:.80} in one process and {many!r:.80} on ranks"
@@ -159,11 +161,10 @@ def _pixels(path: Path) -> Any:
         return np.stack([np.asarray(f.convert("RGBA") if f.mode == "P" else f, np.float32) for f in frames])
 
 
-# Both files were written a moment ago by the user's own script, so unpickling them grants nothing new.
 def _torch_file(path: Path) -> Any:
     import torch
 
-    return torch.load(path, map_location="cpu", weights_only=False)
+    return torch.load(path, map_location="cpu", weights_only=False, pickle_module=unpickling)
 
 
 def _numpy_archive(path: Path) -> Any:
@@ -181,7 +182,7 @@ _PICTURES = dict.fromkeys((".png", ".bmp", ".tif", ".tiff", ".ppm", ".pgm"), (1,
 _PICTURES |= dict.fromkeys((".jpg", ".jpeg", ".webp", ".gif"), (32, 0.5))
 _READERS: dict[str, Callable[[Path], Any]] = {
     **dict.fromkeys((".pt", ".pth", ".ckpt", ".bin", ".tar"), _torch_file),
-    **dict.fromkeys((".pkl", ".pickle"), lambda path: pickle.loads(path.read_bytes())),
+    **dict.fromkeys((".pkl", ".pickle"), lambda path: unpickling.load(io.BytesIO(path.read_bytes()))),
     ".npy": lambda path: np.load(path, allow_pickle=True),
     ".npz": _numpy_archive,
     ".safetensors": lambda path: import_module("safetensors.torch").load_file(path),
