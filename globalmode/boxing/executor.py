@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -40,6 +40,10 @@ class _Stage(NamedTuple):
     elements_built: int
 
 
+on_fake_piece: Callable[[torch.Tensor, Layout, Layout], torch.Tensor] | None = None
+"""Stands in for `box` while a graph is recorded for torch.compile."""
+
+
 def box(piece: torch.Tensor, source: Layout, target: Layout) -> torch.Tensor:
     """This rank's piece of `target`, given its piece of `source`. Every rank of the world calls this.
 
@@ -52,6 +56,8 @@ def box(piece: torch.Tensor, source: Layout, target: Layout) -> torch.Tensor:
                 f"rank {world.rank()} holds a piece of shape {list(piece.shape)}, "
                 f"but its piece of {source} has shape {list(program.source_shape)}."
             )
+        if on_fake_piece and (program.view is None or program.changes_device) and _torch.is_fake(piece):
+            return on_fake_piece(piece, source, target)
         if piece.requires_grad and (program.view is None or program.changes_device):
             piece = piece.detach()
         if program.view is not None:

@@ -13,7 +13,8 @@ import time
 import traceback
 import zlib
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import lru_cache
 from threading import get_ident
 from typing import NoReturn
@@ -76,6 +77,17 @@ def note_tensor(tensor: torch.Tensor, what: str) -> None:
             elif not (tensor.is_cuda and torch.cuda.is_current_stream_capturing()):
                 _sketches.add(tensor, text, caller())
     _log(_digest_of(text), text, is_tensor=True)
+
+
+@contextmanager
+def muted() -> Iterator[None]:
+    """Nothing that happens here counts: it is a rehearsal, which other ranks may hold at another time."""
+    global _thread
+    thread, _thread = _thread, None
+    try:
+        yield
+    finally:
+        _thread = thread
 
 
 def check() -> None:

@@ -4,6 +4,8 @@ import importlib.util
 import os
 import sys
 import sysconfig
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from types import FrameType
 from typing import NamedTuple
@@ -31,13 +33,29 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 @lru_cache(maxsize=4096)
 def is_machinery(file: str) -> bool:
     """Whether a file belongs to us, torch, NumPy or Python itself."""
-    if file.startswith(_MACHINERY) or file.startswith("<frozen"):
+    if file.startswith(_MACHINERY) or file.startswith(("<frozen", "<eval_with_key>")):
         return True
     return file.startswith(_STANDARD_LIBRARY) and "site-packages" not in file
 
 
+_pinned: Source | None = None
+
+
+@contextmanager
+def pinned() -> Iterator[None]:
+    """Keep the present caller while generated code runs, whose files and lines differ between ranks."""
+    global _pinned
+    outer, _pinned = _pinned, caller()
+    try:
+        yield
+    finally:
+        _pinned = outer
+
+
 def caller() -> Source:
     """The innermost line that is not machinery. It may lie in a library, such as diffusers."""
+    if _pinned is not None:
+        return _pinned
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         if not is_machinery(frame.f_code.co_filename):

@@ -17,7 +17,6 @@ from globalmode._torch import Op
 from globalmode.dispatch.arguments import Args, Kwargs, operands, overridden, replaced, substituted
 from globalmode.dispatch.choice import Choice
 from globalmode.tensor import strides
-from globalmode.tensor.base import GlobalTensor
 from globalmode.tensor.form import Form, can_be_global
 
 # A fake tensor costs milliseconds per op, and seconds to import. Below these sizes the real kernel is cheaper.
@@ -69,7 +68,7 @@ def _probe(op: Op, args: Args, kwargs: Kwargs, forms: Sequence[Form], choice: Ch
     ]
     steps = [strides.resized(form.shape, form.stride, shape) for form, shape in zip(forms, shapes)]
     tensors = operands(args, kwargs)
-    is_usable = [not isinstance(t, GlobalTensor) and t.shape == shape for t, shape in zip(tensors, shapes)]
+    is_usable = [type(t) in (Tensor, torch.nn.Parameter) and t.shape == shape for t, shape in zip(tensors, shapes)]
     spans = [0 if usable else strides.span(*pair) for usable, *pair in zip(is_usable, shapes, steps)]
     flops = rule.flops * _PROBE_ROWS ** len(sizes) // math.prod(sizes.values())
     if sum(spans) > _PROBE_ELEMENTS or flops > _PROBE_FLOPS or _torch.schema(op).is_mutable:

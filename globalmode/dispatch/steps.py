@@ -158,7 +158,11 @@ def decide(op: Op, args: Args, kwargs: Kwargs) -> tuple[Step, list[Tensor]]:
     if kwargs:
         arguments.describe_into(key, kwargs.values(), tensors, any_number)
     frozen = tuple(key)
-    return _STEPS.get(frozen) or _STEPS.keep(frozen, _plan(op, args, kwargs, tensors)), tensors
+    step = _STEPS.get(frozen)
+    if step is None:
+        with _torch.untraced():
+            step = _STEPS.keep(frozen, _plan(op, args, kwargs, tensors))
+    return step, tensors
 
 
 @cache

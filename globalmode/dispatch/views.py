@@ -29,7 +29,8 @@ def view(op: Op, args: Args, kwargs: Kwargs) -> Any:
     frozen = tuple(key)
     windows = _WINDOWS.get(frozen)
     if windows is None:
-        result = op(_meta(part), *replaced(args[1:], _shape_only), **kwargs)
+        with _torch.untraced():
+            result = op(_meta(part), *replaced(args[1:], _shape_only), **kwargs)
         windows = _WINDOWS.keep(frozen, replaced(result, lambda meta: _window(part, meta)))
     if type(windows) is Window:
         return wrap_view(part, windows)

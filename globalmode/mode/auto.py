@@ -195,29 +195,35 @@ def _heavy(block: Block, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     pieces = {}
     if block.splits and len(placement.flat) > 1 and _torch.call_context() is not _torch.TRANSFORMED:
         with _torch.no_torch_function():
-            try:
-                batch = _HEAVY[func][0](*args, **kwargs)
-            except (TypeError, AttributeError, IndexError):  # the call itself will say what is wrong
-                batch = None
-            if batch is not None and all(map(can_be_global, tensors)) and _samples(batch[0][0], batch[1]) > 1:
-                pieces = {id(tensor): _split(tensor, batch[1], placement) for tensor in batch[0]}
+            pieces = {id(found[0]): _split(*found, placement) for found in find_batch(func, args, kwargs)}
     if not pieces:
         return _counted(block, func, args, kwargs)
     return call(func, *substituted(args, kwargs, [pieces.get(id(tensor), tensor) for tensor in tensors]))
 
 
-def _split(tensor: Tensor, dim: int, placement: Placement) -> GlobalTensor:
+def find_batch(func: Any, args: Any, kwargs: dict[str, Any]) -> list[tuple[Tensor, int, int]]:
+    """The operands of heavy work to split: each with its dimension, and how many samples lie along that."""
+    try:
+        batch = _HEAVY[func][0](*args, **kwargs)
+    except (TypeError, AttributeError, IndexError):  # the call itself will say what is wrong
+        return []
+    if batch is None or not all(map(can_be_global, operands(args, kwargs))):
+        return []
+    tensors, dim = batch
+    return [(t, dim, _samples(t, dim)) for t in tensors] if _samples(tensors[0], dim) > 1 else []
+
+
+def _split(tensor: Tensor, dim: int, samples: int, placement: Placement) -> GlobalTensor:
     if type(tensor) is not GlobalTensor:
         compare_once(tensor)
     adopt_stock_classes()  # a script imports them after its block has begun
-    samples = _samples(tensor, dim)
     return crossings.borrowed(
-        tensor, _between_samples(placement, tensor.device.type, tuple(tensor.shape), dim, samples)
+        tensor, between_samples(placement, tensor.device.type, tuple(tensor.shape), dim, samples)
     )
 
 
 @lru_cache(maxsize=256)
-def _between_samples(
+def between_samples(
     placement: Placement, device_type: str, shape: tuple[int, ...], dim: int, samples: int
 ) -> Sharding:
     extents = [count * shape[dim] // samples for count in balanced(samples, *placement.shape)]

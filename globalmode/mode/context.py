@@ -17,7 +17,7 @@ from globalmode.mode.block import DISABLED, Block, thread
 from globalmode.mode.parallel import adopt_stock_classes
 from globalmode.sbp import auto as auto_sbp
 from globalmode.tensor.base import guard_data_assignment
-from globalmode.tensor.crossings import checked
+from globalmode.tensor.crossings import checked, keep_backward_on_this_thread
 from globalmode.tensor.sharding import all_ranks
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -65,7 +65,7 @@ class global_mode:
         if block.adopts_stock:
             adopt_stock_classes()
         if thread.mode is None:
-            thread.mode = _Mode().__enter__()
+            thread.mode = Mode().__enter__()
         thread.mode.blocks.append(block)
         thread.mode.enter(block)
         return block
@@ -95,7 +95,7 @@ def _block(placement: Placement | None, sbp: object, data_parallel: bool) -> Blo
     return Block(True, where, entries, placement is not None, is_auto, is_auto and data_parallel)
 
 
-class _Mode(torch.overrides.TorchFunctionMode):
+class Mode(torch.overrides.TorchFunctionMode):
     """One per thread, however deep the blocks nest. Autograd's threads get it from the thread they serve."""
 
     def __init__(self) -> None:
@@ -123,6 +123,7 @@ class _Mode(torch.overrides.TorchFunctionMode):
 
 def _backward(block: Block, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Checkpointed code must be recomputed under the block, or it would save other tensors than it did."""
+    keep_backward_on_this_thread()
     mode = thread.mode
     if mode is None:
         return func(*args, **kwargs)

@@ -31,7 +31,7 @@ def _names_device(value: Any) -> bool:
     return isinstance(value, str | torch.device) or type(value) is int
 
 
-def _with_own_device(args: Any, kwargs: dict[str, Any]) -> tuple[torch.device | None, Any, dict[str, Any]]:
+def with_own_device(args: Any, kwargs: dict[str, Any]) -> tuple[torch.device | None, Any, dict[str, Any]]:
     """The device that the arguments of a `.to()` name, if any, and the arguments with this rank's in it."""
     if args and _names_device(args[0]):
         device = own_device(args[0])
@@ -44,7 +44,7 @@ def _with_own_device(args: Any, kwargs: dict[str, Any]) -> tuple[torch.device | 
 
 def _to(block: Block, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     tensor = args[0]
-    device, rest, kwargs = _with_own_device(args[1:], kwargs)
+    device, rest, kwargs = with_own_device(args[1:], kwargs)
     if type(tensor) is GlobalTensor:
         return call(Tensor.to, (tensor, *rest), kwargs) if block.is_enabled else tensor.to(*rest, **kwargs)
     if device is None and rest and type(rest[0]) is GlobalTensor:
@@ -73,7 +73,7 @@ def _cpu(block: Block, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _parse_to(block: Block, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """`Module.to` reads its arguments with this."""
-    _, args, kwargs = _with_own_device(args, kwargs)
+    _, args, kwargs = with_own_device(args, kwargs)
     return func(*args, **kwargs)
 
 

@@ -36,7 +36,7 @@ _PATTERNED = [
     *_functions(torch, "empty_like zeros_like ones_like full_like rand_like randn_like randint_like"),
     *_functions(Tensor, "new_empty new_empty_strided new_zeros new_ones new_full new_tensor"),
 ]
-_FACTORIES = {
+FACTORIES = {
     *_CONSTANT,
     *_UNINITIALISED,
     *_RANDOM,
@@ -63,22 +63,22 @@ def _has_global(args: Any, kwargs: dict[str, Any]) -> bool:
     return any(type(value) is GlobalTensor for value in (*args, *kwargs.values()))
 
 
-def _destination(block: Block, func: Any, args: Any, kwargs: dict[str, Any]) -> torch.device | None:
+def moved_to(block: Block, func: Any, args: Any, kwargs: dict[str, Any]) -> torch.device | None:
     """The device that the block moves a result to, if the call leaves it to the default."""
     takes_device = func in _PATTERNED or (func in _SHARING and bool(operands(args[:1])))
-    if not block.moves or takes_device or kwargs.get("device") is not None or _must_stay(kwargs):
+    if not block.moves or takes_device or kwargs.get("device") is not None or must_stay(kwargs):
         return None
     assert block.placement is not None
     return None if torch.get_default_device().type == "meta" else world.local_device(block.placement.type)
 
 
-def _must_stay(kwargs: dict[str, Any]) -> bool:
+def must_stay(kwargs: dict[str, Any]) -> bool:
     return kwargs.get("out") is not None or bool(kwargs.get("pin_memory"))
 
 
 def _plain(block: Block, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """A plain tensor, on the block's type of device."""
-    device = _destination(block, func, args, kwargs)
+    device = moved_to(block, func, args, kwargs)
     if device is not None and callers.is_torch() and not callers.is_layer():
         device = None
     result = _local(block, func, args, kwargs)
@@ -98,11 +98,11 @@ def _explicit(block: Block, func: Any, args: Any, kwargs: dict[str, Any]) -> Any
     """A global tensor with the block's sbp."""
     has_tensor_operand = func is torch.normal and bool(operands(args, kwargs))
     is_patterned = func in _PATTERNED or func in _SHARING or func is torch.tensor
-    if _must_stay(kwargs) or has_tensor_operand or (is_patterned and _has_global(args[:1], {})):
+    if must_stay(kwargs) or has_tensor_operand or (is_patterned and _has_global(args[:1], {})):
         return _local(block, func, args, kwargs)
     if callers.stays_plain():
         return _plain(block, func, args, kwargs)
-    destination = _destination(block, func, args, kwargs)
+    destination = moved_to(block, func, args, kwargs)
     kwargs = {name: _read(value) for name, value in kwargs.items()}
     args = tuple(map(_read, args))
     if kwargs.get("device") is not None:
@@ -187,6 +187,6 @@ def _by_piece(
     )
 
 
-LOCAL = dict.fromkeys([*_FACTORIES, *_SPARSE], _local)
-AUTO = LOCAL | dict.fromkeys(_FACTORIES, _plain)
-EXPLICIT = LOCAL | dict.fromkeys(_FACTORIES, _explicit)
+LOCAL = dict.fromkeys([*FACTORIES, *_SPARSE], _local)
+AUTO = LOCAL | dict.fromkeys(FACTORIES, _plain)
+EXPLICIT = LOCAL | dict.fromkeys(FACTORIES, _explicit)

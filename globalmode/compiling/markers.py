@@ -1,0 +1,182 @@
+"""What a block does to a graph: ops that stand where it would make a tensor global.
+
+To the compiler a marker is a copy. It never reaches a backend: `apply` takes its place.
+"""
+
+import functools
+import operator
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from globalmode import _torch
+from globalmode._torch import Op
+from globalmode.comm import world
+from globalmode.dispatch import GlobalTensor
+from globalmode.dispatch.arguments import operands, substituted
+from globalmode.mode import auto, devices, sources
+from globalmode.mode.block import Block
+from globalmode.tensor import crossings
+from globalmode.tensor.form import can_be_global
+
+
+@torch.library.custom_op("globalmode::source", mutates_args=())
+def source(tensor: Tensor) -> Tensor:
+    """The result of a source op, or of a move, under an explicit sbp."""
+    return tensor.clone()
+
+
+@torch.library.custom_op("globalmode::batch", mutates_args=())
+def batch(tensor: Tensor, others: Sequence[Tensor], dim: int, samples: int) -> Tensor:
+    """The operand of heavy work that carries the samples, under `sbp.auto`."""
+    return tensor.clone()
+
+
+def _keep_count(ctx: Any, inputs: Any, output: Any) -> None:
+    ctx.others = len(inputs[1])
+
+
+source.register_fake(lambda tensor: torch.empty_like(tensor))
+source.register_autograd(lambda ctx, grad: grad)
+batch.register_fake(lambda tensor, *_: torch.empty_like(tensor))
+batch.register_autograd(lambda ctx, grad: (grad, [None] * ctx.others, None, None), setup_context=_keep_count)
+
+OPS = {*_torch.overloads(source), *_torch.overloads(batch)}
+
+
+def apply(op: Op, block: Block, tensor: Tensor, *rest: Any) -> Tensor:
+    """Carry out a marker."""
+    assert block.placement is not None
+    if op in _torch.overloads(source):
+        if isinstance(tensor, GlobalTensor):
+            return tensor
+        can_sum = tensor.dtype != torch.bool
+        return crossings.resharded(
+            tensor, block.sharding(tuple(tensor.shape), tensor.device.type, can_sum=can_sum)
+        )
+    others, dim, samples = rest
+    spread = [t for t in (tensor, *others) if isinstance(t, GlobalTensor)]
+    placement = spread[0].placement if spread else block.placement
+    if len(placement.flat) == 1 or any(not t.global_layout.is_broadcast for t in spread):
+        return tensor
+    return crossings.borrowed(
+        tensor, auto.between_samples(placement, tensor.device.type, tuple(tensor.shape), dim, samples)
+    )
+
+
+@dataclass
+class Marking:
+    """One tracing of a graph. A move gives the tensor that it was given, which its marker hides."""
+
+    block: Block
+    marks_moves: bool
+    moves: list[tuple[Tensor, int | None, Tensor]] = field(default_factory=list)
+
+    def hides_an_alias(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> bool:
+        """Whether a write, in the graph or after it, could show that a marked move made a copy."""
+        visible, returned = {id(_root(t)) for t in (*inputs, *outputs)}, {id(_root(t)) for t in outputs}
+        return any(
+            _torch.version(given) != version
+            or _torch.version(marked) != 0
+            or (id(marked) in returned and id(_root(given)) in visible)
+            for given, version, marked in self.moves
+        )
+
+
+class _Current(threading.local):
+    marking: Marking | None = None
+
+
+_current = _Current()
+
+
+@contextmanager
+def marking(block: Block, marks_moves: bool) -> Iterator[Marking]:
+    """While this lasts, a graph that went through `insert` emits markers. Otherwise it runs as it did."""
+    _current.marking = Marking(block, marks_moves)
+    try:
+        yield _current.marking
+    finally:
+        _current.marking = None
+
+
+Handler = Callable[[Marking, Any, Any, dict[str, Any]], Any]
+
+
+def _root(tensor: Tensor) -> Tensor:
+    base = _torch.base(tensor)
+    return tensor if base is None else base
+
+
+def _made(marking: Marking, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    result = func(*args, **kwargs)
+    if sources.must_stay(kwargs) or not can_be_global(result) or isinstance(result, torch.nn.Parameter):
+        return result
+    if not any(result is given for given in args):
+        return source(result)
+    if not marking.marks_moves:
+        return result
+    marking.moves.append((result, _torch.version(result), source(result)))
+    return marking.moves[-1][-1]
+
+
+def _heavy(marking: Marking, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    tensors = operands(args, kwargs)
+    marked = {
+        id(tensor): batch(tensor, [other.detach() for other in tensors if other is not tensor], dim, samples)
+        for tensor, dim, samples in auto.find_batch(func, args, kwargs)
+    }
+    args, kwargs = substituted(args, kwargs, [marked.get(id(tensor), tensor) for tensor in tensors])
+    return func(*args, **kwargs)
+
+
+def _reshaped(marking: Marking, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    return auto.HANDLERS[func](marking.block, func, args, kwargs)
+
+
+def _handler(block: Block, func: Any, node: fx.Node) -> Handler | None:
+    if block.splits and world.world_size() > 1 and func in auto.HANDLERS:
+        return _heavy if func in auto.COUNTED else _reshaped
+    if not block.is_explicit:
+        return None
+    is_move = func is Tensor.to and devices.with_own_device(node.args[1:], dict(node.kwargs))[0] is not None
+    return _made if is_move or func is Tensor.cpu or func in sources.FACTORIES else None
+
+
+def _function(node: fx.Node) -> Any:
+    """The torch function that a node calls, as a block would see it."""
+    if node.op == "call_method" and isinstance(_torch.traced_value(node.args[0]), Tensor):
+        return getattr(Tensor, str(node.target), None)
+    if node.op == "call_function":
+        return Tensor.__matmul__ if node.target is operator.matmul else node.target
+    return None
+
+
+def insert(graph: fx.GraphModule, block: Block) -> bool:
+    """Prepare the calls that the block acts on. If none of them can make a tensor global, return False."""
+    modules = [module for module in graph.modules() if isinstance(module, fx.GraphModule)]
+    calls = [(node, _function(node)) for module in modules for node in module.graph.nodes]
+    found = [(node, func, handler) for node, func in calls if (handler := _handler(block, func, node))]
+    if all(handler is _reshaped for _, _, handler in found):
+        return False
+    for node, func, handler in found:
+        node.op, node.target = "call_function", _marked(func, handler)
+    for module in modules:
+        module.recompile()
+    return True
+
+
+@functools.cache
+def _marked(func: Any, handler: Handler) -> Callable[..., Any]:
+    def marked(*args: Any, **kwargs: Any) -> Any:
+        if _current.marking is None:
+            return func(*args, **kwargs)
+        return handler(_current.marking, func, args, kwargs)
+
+    marked.__name__ = marked.__qualname__ = f"marked_{func.__name__}"
+    return marked

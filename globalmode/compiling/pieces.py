@@ -1,0 +1,146 @@
+"""Running a functional forward or backward graph: lowered and compiled once for each set of layouts."""
+
+import warnings
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from globalmode import _torch
+from globalmode.comm import agreement, fingerprints, source, tracing
+from globalmode.compiling import boxes
+from globalmode.compiling.lowering import Evaluator, Lowered, Output, lower, report
+from globalmode.dispatch import GlobalTensor
+from globalmode.dispatch.draws import note_draw
+from globalmode.dispatch.fingerprints import MARK, compare_once
+from globalmode.mode.block import Block
+from globalmode.tensor import strides
+from globalmode.tensor.base import wrap, wrap_view
+from globalmode.tensor.crossings import owned
+from globalmode.tensor.form import form_of
+
+Program = Callable[[list[Any]], list[Any]]
+
+
+class Piecewise:
+    """Takes a list of plain and global tensors, which it empties, and returns such a list."""
+
+    def __init__(
+        self, graph: fx.GraphModule, backend: Callable[..., Any], block: Block, is_backward: bool
+    ) -> None:
+        self.graph, self.backend, self.block, self.is_backward = graph, backend, block, is_backward
+        self.name = f"a compiled {'backward' if is_backward else 'forward'} graph {_fingerprint(graph)}"
+        self.programs: dict[tuple[Any, ...], Program] = {}
+
+    def __call__(self, args: list[Any]) -> list[Any]:
+        with _torch.no_torch_function(), _torch.no_autocast(), torch.no_grad(), source.pinned():
+            inputs = [_as_root(value) if type(value) is GlobalTensor else value for value in args]
+            args.clear()
+            key = tuple(
+                v._part.form if type(v) is GlobalTensor else v.stride() if isinstance(v, Tensor) else v
+                for v in inputs
+            )
+            program = self.programs.get(key) or self.programs.setdefault(key, self._program(inputs))
+            return program(inputs)
+
+    def _program(self, inputs: list[Any]) -> Program:
+        forms = sorted(str(value._part.form) for value in inputs if isinstance(value, GlobalTensor))
+        text = f"{self.name} on {', '.join(forms) or 'plain tensors'}"
+        try:
+            lowered = lower(self.graph, self.block, inputs)
+        except Exception as error:
+            warnings.warn(f"torch.compile: a graph runs op by op, because {summary(error)}.", stacklevel=2)
+            return lambda inputs: self._op_by_op(text, inputs)
+        with _torch.fresh_compilation():
+            compiled = self.backend(lowered.graph, [piece.detach() for piece in _pieces(inputs, lowered)])
+        return lambda inputs: self._run(text, lowered, compiled, inputs)
+
+    def _op_by_op(self, text: str, inputs: list[Any]) -> list[Any]:
+        self._agree(text, inputs)
+        return list(Evaluator(self.graph, self.block).run(*inputs, enable_io_processing=False))
+
+    def _run(self, text: str, lowered: Lowered, compiled: Callable[..., Any], inputs: list[Any]) -> list[Any]:
+        if lowered.is_shared:
+            self._agree(text, [inputs[position] for position in lowered.compared])
+        if tracing.listeners:
+            report(lowered)
+        _, *results = compiled(*_pieces(inputs, lowered))
+        if lowered.is_shared:
+            for name, sample in zip(lowered.draws, results[len(lowered.forms) :]):
+                note_draw(sample, name)
+        roots = [
+            piece if form is None else wrap(form.conform(piece), form)
+            for piece, form in zip(results, lowered.forms)
+        ]
+        return [
+            _built(output, inputs, roots) if isinstance(output, Output) else output
+            for output in lowered.outputs
+        ]
+
+    def _agree(self, text: str, read: Sequence[Any]) -> None:
+        agreement.note(text)
+        for value in () if self.is_backward else read:
+            is_plain = isinstance(value, Tensor) and type(value) is not GlobalTensor
+            if is_plain and getattr(value.untyped_storage(), MARK, None) is not True:
+                compare_once(value)
+
+
+def summary(error: Exception) -> str:
+    """An exception from tracing, as the end of a sentence."""
+    if _torch.is_about_values(error):
+        return "a shape or a number in it depends on a tensor's values"
+    return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+
+
+def _as_root(tensor: GlobalTensor) -> GlobalTensor:
+    """The value in memory of its own form, so that one graph serves views from anywhere in their bases."""
+    part = tensor._part
+    if part.window is None and part.piece is not None:
+        return tensor
+    piece, old = part.read(), part.form
+    form = form_of(old.sharding, old.dtype, strides.dense(old.shape, old.stride), old.lopsided)
+    return wrap(owned(piece, form, None), form)
+
+
+def _pieces(inputs: Sequence[Any], lowered: Lowered) -> list[Tensor]:
+    pieces = [t._part.read() if type(t) is GlobalTensor else t for t in inputs if isinstance(t, Tensor)]
+    return [boxes.token(), *(map(_at_start, pieces) if lowered.reads_offsets else pieces)]
+
+
+def _at_start(piece: Tensor) -> Tensor:
+    if not piece.storage_offset():
+        return piece
+    memory = piece.as_strided([strides.span(piece.shape, piece.stride())], [1]).clone()
+    return memory.as_strided(piece.shape, piece.stride())
+
+
+def _built(output: Output, inputs: Sequence[Any], roots: Sequence[Any]) -> Any:
+    root = (inputs if output.is_input else roots)[output.position]
+    return root if output.window is None else wrap_view(root._part, output.window)
+
+
+def _fingerprint(graph: fx.GraphModule) -> str:
+    """The same on ranks that run the same ops with the same numbers, however they order their inputs."""
+
+    def describe(value: Any) -> Any:
+        return (
+            "tensor"
+            if isinstance(value, fx.Node)
+            else value.type
+            if isinstance(value, torch.device)
+            else value
+        )
+
+    words = [
+        f"{node.target}{fx.node.map_aggregate((node.args, tuple(node.kwargs.values())), describe)}"
+        for node in graph.graph.nodes
+        if node.op == "call_function"
+    ]
+    constants = [getattr(graph, str(node.target)) for node in graph.graph.find_nodes(op="get_attr")]
+    with _torch.untraced():
+        words += [
+            str(fingerprints.checksum(c.cpu())) for c in constants if isinstance(c, Tensor) and c.numel()
+        ]
+    return f"{zlib.crc32(' '.join(words).encode()):08x}"
