@@ -13,6 +13,7 @@ import globalmode as gm
 from globalmode.comm import world
 from globalmode.script import devices, seeds
 from globalmode.script.devices import own, own_location, own_type, with_device
+from globalmode.script.gathering import whole
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -61,6 +62,11 @@ def _legacy(on_host: Any, function: Any, /, *args: Any, **kwargs: Any) -> torch.
     return tensor.to(own(device or (tensor.device if function is on_host else "cuda")))
 
 
+def _locally(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with whole((args, kwargs)) as (args, kwargs), gm.global_mode(False):
+        return function(*args, **kwargs)
+
+
 def _safetensors_adapter(function: Any) -> Callable[..., Any] | None:
     for module, name, position in ("safetensors.torch", "load_file", 1), ("safetensors", "safe_open", 2):
         if getattr(sys.modules.get(module), name, None) is function:
@@ -84,6 +90,7 @@ _ADAPTERS: dict[Any, Callable[..., Any]] = {
     torch.load: with_device(own_location, 1, "map_location", None),
     torch.jit.load: with_device(own, 1, "map_location"),
     torch.hub.load_state_dict_from_url: with_device(own_location, 2, "map_location", None),
+    **dict.fromkeys([torch.jit.trace, torch.jit.trace_module, torch.export.export], _locally),
     torch.nn.DataParallel: devices.data_parallel,
     **devices.CUDA_ADAPTERS,
     torch.seed: seeds.torch_seed,

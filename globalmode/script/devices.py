@@ -134,7 +134,7 @@ class _OnOwnGpu(torch.nn.DataParallel):  # type: ignore[type-arg]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A saved model loads without globalmode."""
-        return object.__new__, (torch.nn.DataParallel,), self.__getstate__()
+        return object.__new__, (torch.nn.DataParallel,), vars(self)
 
 
 CUDA_ADAPTERS: dict[Any, Callable[..., Any]] = {

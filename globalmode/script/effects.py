@@ -8,6 +8,7 @@ import shutil
 import socket
 import sys
 from collections.abc import Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import PurePath
 from typing import Any, TypeAlias, TypeVar, cast
@@ -208,6 +209,13 @@ def _input(function: Any, args: Any, kwargs: Any) -> Any:
     return (_everywhere if is_shared else _plain)(function, args, kwargs)
 
 
+class _ThreadPool(ThreadPoolExecutor):
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+        super().__exit__(kind, error, traceback)
+        if kind is None and turns.can_meet():
+            objects.barrier()
+
+
 def _table(*rows: tuple[Effect, str]) -> dict[str, list[tuple[str, Effect]]]:
     """By a function's own name: the modules that may have it, so that none need be imported here."""
     table: dict[str, list[tuple[str, Effect]]] = {}
@@ -237,6 +245,7 @@ _EFFECTS = _table(
     (_recorder, "imageio.get_writer imageio.v2.get_writer matplotlib.backends.backend_pdf.PdfPages"),
     (_recorder, "pandas.ExcelWriter shelve.open sqlite3.connect"),
     (lambda function, args, kwargs: files.FileType(*args, **kwargs), "argparse.FileType"),
+    (lambda function, args, kwargs: _ThreadPool(*args, **kwargs), "concurrent.futures.ThreadPoolExecutor"),
     (_hdf5, "h5py.File"),
     (_input, "builtins.input"),
     (_plain, "time.strftime getpass.unix_getpass"),

@@ -213,7 +213,7 @@ class _Shared(_Base):
 
     def write(self, data: Any, /) -> Any:
         try:
-            return super().write(data)  # type: ignore[misc]
+            return super().write(data)
         except OSError as error:
             self._postpone(error)
             return len(data)
@@ -255,13 +255,13 @@ class _Shared(_Base):
         self._error = self._error or error
 
 
-class _Text(_Shared, io.TextIOWrapper):  # type: ignore[misc]
+class _Text(_Shared, io.TextIOWrapper):
     pass
 
 
-class _Writer(_Shared, io.BufferedWriter):  # type: ignore[misc]
+class _Writer(_Shared, io.BufferedWriter):
     pass
 
 
-class _Random(_Shared, io.BufferedRandom):  # type: ignore[misc]
+class _Random(_Shared, io.BufferedRandom):
     pass

@@ -88,7 +88,7 @@ class _Walk:
 
 def _slots(holder: Any) -> Iterator[tuple[Any, Callable[[Any], None]]]:
     """Each value that `holder` has, with a way to store another there that runs none of its class's code."""
-    kind = type(holder)
+    kind: Any = type(holder)
     if issubclass(kind, dict):
         items, store = list(dict.items(holder)), dict.__setitem__
         yield from ((old, partial(store, holder, key)) for key, old in items if type(old) not in _ATOMS)

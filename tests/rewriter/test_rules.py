@@ -9,6 +9,7 @@ from tests.rewriter.tools import check_noop, check_transformed
 IMPORTS = """\
 import argparse, dataclasses, gzip, json, logging, os, random, shutil, subprocess, tarfile, tempfile
 import logging.handlers, os.path, time, uuid
+from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 import matplotlib.pyplot as plt
 import numpy as np
@@ -40,6 +41,7 @@ from settings import OUT
         "frame.rename({'a': 'b'})",
         "frame.to_csv()",
         "items.remove(x)",
+        "run(args.save, ThreadPoolExecutor())",
         "json.dump(x, f)",
         "yaml.dump(x, f)",
         "ctx.save_for_backward(x)",
@@ -127,6 +129,9 @@ def test_lookalikes_stay(line):
         "adapt<np.random.default_rng>(None)",
         "adapt<np.random.default_rng>(args.seed)",
         "adapt<random.Random>()",
+        "with once<ThreadPoolExecutor>(2) as pool: pool.submit(maybe_once<image.save>, p)",
+        "pool.submit(once<np.save>, p, a)",
+        "adapt<torch.jit.trace>(model, x)",
         "adapt<Model.from_pretrained>(name, device_map='auto')",
         "text = f'{once<input>()!r:>8}'",
         "seed = int(once<time.time>())",

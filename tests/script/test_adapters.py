@@ -137,6 +137,14 @@ def test_data_parallel_keeps_its_keys_and_leaves_the_split_to_the_ranks():
     torch.testing.assert_close(gm.gather(result), linear(x))
 
 
+@on_ranks(2)
+def test_a_trace_records_the_graph_of_one_process():
+    linear, x = torch.nn.Linear(3, 2), torch.randn(4, 3)
+    with gm.global_mode(), warnings.catch_warnings(action="ignore"):
+        traced = adapt(torch.jit.trace)(linear, split(x))
+    torch.testing.assert_close(traced(x), linear(x))
+
+
 class Probe(torch.nn.Module):
     @forward
     def forward(self, batch):

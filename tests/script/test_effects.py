@@ -24,6 +24,7 @@ import threading
 import time
 import uuid
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -447,6 +448,14 @@ def test_effects_in_a_second_thread_are_left_to_the_first_rank(tmp_path):
     thread.start()
     thread.join()
     assert (np.load(tmp_path / "a.npy"), (tmp_path / "log").read_text(), results) == (0, "once", [7])
+
+
+@on_ranks(2)
+def test_what_a_pool_wrote_is_there_when_its_block_ends(tmp_path):
+    with once(ThreadPoolExecutor)(1) as pool:
+        pool.submit(lag, 0)
+        pool.submit(maybe_once((tmp_path / "a").touch), exist_ok=False).result()
+    assert os.listdir(tmp_path) == ["a"]
 
 
 @on_ranks(2)
