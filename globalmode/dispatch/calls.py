@@ -22,6 +22,7 @@ from globalmode.dispatch.cache import Cache
 from globalmode.dispatch.fingerprints import MARK, compare_once
 from globalmode.dispatch.functions import TRAITS, Traits, traits_of
 from globalmode.tensor.base import GlobalTensor
+from globalmode.tensor.crossings import keep_backward_on_this_thread
 from globalmode.tensor.form import Form, describe
 from globalmode.tensor.window import Window
 
@@ -84,6 +85,8 @@ def call(func: Any, args: Args, kwargs: Kwargs | None) -> Any:
     if known.replay is not None and not needs_autograd and tape.current.tape is None:
         return known.replay(args, kwargs, pieces, named_pieces)
     with no_subclass_function():
+        if traits.name in ("backward", "grad"):
+            keep_backward_on_this_thread()
         if traits.reads_memory:
             args, kwargs = _with_plain_integers(traits, args, kwargs)
         if traits.has_state:
@@ -111,7 +114,7 @@ def _scan(
     unchecked: list[Tensor],
     numbers: list[Any],
 ) -> list[Any]:
-    """The values with pieces in place of global tensors. Fills the lists on the way, in one pass for speed."""
+    """The values with pieces in place of global tensors. The lists are filled in the same pass."""
     pieces = []
     for value in values:
         kind = type(value)

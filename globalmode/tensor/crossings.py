@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 
 from globalmode import _torch
+from globalmode.boxing.memory import with_huge_pages
 from globalmode.comm import world
 from globalmode.errors import PlacementError
 from globalmode.layouts import Layout, Placement, sbp_tuple
@@ -38,10 +39,20 @@ class Crossing(torch.autograd.Function):
         return ctx.back(grad), None, None
 
 
+def keep_backward_on_this_thread() -> None:
+    """Autograd runs a device's nodes on a thread of its own, beside the CPU's, and collectives would race.
+
+    A rank has one device, so it loses nothing by running them all in turn.
+    """
+    if world.world_size() > 1:
+        torch.autograd.set_multithreading_enabled(False)
+
+
 def cross(tensor: torch.Tensor, forward: Callable[[Any], T], backward: Callable[[Any], torch.Tensor]) -> T:
     guard_data_assignment()
     with _torch.no_torch_function():
         if tensor.requires_grad and torch.is_grad_enabled():
+            keep_backward_on_this_thread()  # the loss may be a plain tensor, whose backward() is not seen
             return Crossing.apply(tensor, forward, backward)  # type: ignore[no-any-return]
         return forward(tensor)
 
@@ -62,7 +73,7 @@ def owned(piece: torch.Tensor, form: Form, source: torch.Tensor | None) -> torch
     """`piece` in the form's order, copied if it shares memory with `source`."""
     shares = source is not None and piece.untyped_storage() is source.untyped_storage()
     if shares or piece.is_conj() or piece.is_neg():
-        return form.empty().copy_(piece)
+        return with_huge_pages(form.empty()).copy_(piece)
     return form.conform(piece)
 
 
