@@ -5,7 +5,7 @@ does, it has a random stream of its own, and `watch()` counts copies and the wai
 An asynchronous download holds rubbish until the next wait. Memory and arithmetic are really the CPU's.
 
 Installing it cannot be undone and makes it torch's accelerator, so only do that in a process of its own:
-see `tests/devices/conftest.py`.
+see `on_devices` in `tests/devices`.
 """
 
 import contextlib
@@ -162,7 +162,9 @@ def install():
             stock = torch.library.get_kernel(f"aten::{name}", "CPU")
             kernels.impl(name, functools.partial(_allocate_on_host, stock), "CPU", with_keyset=True)
         kernels.impl("is_pinned", lambda tensor, device=None: _is_pinned(tensor), "CPU")
-        kernels.impl("_pin_memory", lambda t, device=None: torch.empty_like(t, pin_memory=True).copy_(t), "CPU")
+        kernels.impl(
+            "_pin_memory", lambda t, device=None: torch.empty_like(t, pin_memory=True).copy_(t), "CPU"
+        )
 
     # deepcopy clones whole storages, with an allocator that a Python backend cannot have.
     clone = torch.UntypedStorage.clone
@@ -261,7 +263,9 @@ def _run(op, *args, **kwargs):
         host_args, host_kwargs = tree_map_only(torch.Tensor, lambda t: aliases[id(t)], (args, kwargs))
         if host_kwargs.get("device") is not None:
             host_kwargs["device"] = torch.device("cpu")
-        with _own_random_stream() if torch.Tag.nondeterministic_seeded in op.tags else contextlib.nullcontext():
+        with (
+            _own_random_stream() if torch.Tag.nondeterministic_seeded in op.tags else contextlib.nullcontext()
+        ):
             result = op(*host_args, **host_kwargs)
 
         originals = {id(aliases[id(tensor)]): tensor for tensor in tensors}
@@ -294,7 +298,9 @@ def _check_devices(op, name, args, kwargs):
                     f"{TYPE}:0 and {value.device}! (when checking argument {argument.name} of {op})"
                 )
             elif name in _INDEXING and argument.name == "self":
-                raise RuntimeError("indices should be either on cpu or on the same device as the indexed tensor")
+                raise RuntimeError(
+                    "indices should be either on cpu or on the same device as the indexed tensor"
+                )
 
 
 def _waits(op, name, args, kwargs):

@@ -20,7 +20,7 @@ F = TypeVar("F", bound=Body)
 Registration = Callable[[Any], object]
 
 _NAMESPACE = "globalmode_ops"
-_OPS: list["CustomOp"] = []
+_OPS: dict[str, "CustomOp"] = {}
 _TAKEN: set[str] = set()
 
 
@@ -96,6 +96,7 @@ class CustomOp:
                     "host input, since that may be a copy."
                 )
         self._positional = tuple(n for n, p in parameters.items() if p.kind is not p.KEYWORD_ONLY)
+        self._host_positions = tuple(pair for pair in enumerate(self._positional) if pair[1] in host_inputs)
         self._keyword_only = tuple(n for n in parameters if n not in self._positional)
         self._defaults = {n: p.default for n, p in parameters.items() if p.default is not p.empty}
         self._untyped = tuple(n for n, p in parameters.items() if p.annotation is p.empty)
@@ -105,18 +106,20 @@ class CustomOp:
         self._qualname = _qualified(name, self.label)
         self._definitions: dict[tuple[str, ...], Any] = {}
         self._registrations: list[Registration] = []
-        self._index = len(_OPS)
-        _OPS.append(self)
+        self._key = f"op{len(_OPS)}"
+        _OPS[self._key] = self
         self._only: Op | None = overloads(self._define((), None))[0] if self._is_complete else None
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = self._on_host(*self._bound(args, kwargs))
+    def __call__(self, /, *given: Any, **kwargs: Any) -> Any:
+        args, kwargs = self._bound(given, kwargs)
+        args = self._on_host(args)
         if self._only is not None:
             return self._only(*args, **kwargs)
         values = dict(zip(self._positional, args)) | kwargs
         kinds = tuple(kind_of(values[name], name, self.label) for name in self._untyped)
         if torch.compiler.is_compiling():
-            namespace, name = _defined_name(self._index, kinds)
+            # Calling a method on the key makes the compiler read it, and guard on it.
+            namespace, name = _defined_name(self._key.lower(), kinds)
             return getattr(getattr(torch.ops, namespace), name).default(*args, **kwargs)
         definition = self._definitions.get(kinds) or self._define(kinds, (args, kwargs))
         return definition(*args, **kwargs)
@@ -161,7 +164,7 @@ class CustomOp:
         """
         if kernel is None:
             return functools.partial(self.register_kernel, device_types)
-        self._register(lambda definition: definition.register_kernel(device_types, self.guarded(kernel)))
+        self._register(lambda definition: definition.register_kernel(device_types, self._guarded(kernel)))
         return kernel
 
     def register_autocast(self, device_type: str, cast_inputs: torch.dtype) -> None:
@@ -180,18 +183,21 @@ class CustomOp:
         results = 0 if self._is_complete else self._count_results(call)
         qualname = _free(self._qualname) if self._definitions else self._qualname
         body = self._with_defaults(self._body)
+        schema = schema_of(self._signature, kinds, results, self._mutates_args)
         definition = torch.library.custom_op(
             qualname,
-            self.guarded(self._body if self._is_complete else _returning(self._body, results, self)),
+            self._guarded(self._body if self._is_complete else _returning(self._body, results, self)),
             mutates_args=self._mutates_args,
-            schema=schema_of(self._signature, kinds, results, self._mutates_args),
+            schema=schema,
             tags=(torch.Tag.cudagraph_unsafe,) if self.host_inputs else (),
         )
         if self._rule is not None:
-            install(overloads(definition)[0], self._rule, self.host_inputs)
+            install(overloads(definition)[0], self._rule, self.host_inputs, is_new=True)
         definition.register_fake(fake_from(body, self.label))
         if not self._mutates_args:
             derived = Recomputed(body, self.label)
+            if self.host_inputs:
+                derived.hide_from_compiler(f"{qualname}_derived_backward", schema)
             definition.register_autograd(derived.backward, setup_context=derived.setup_context)
         for registration in self._registrations:
             registration(definition)
@@ -210,10 +216,10 @@ class CustomOp:
                 pass  # The body needs values. A wrong guess is reported once it has really run.
         return 0 if self._mutates_args else 1
 
-    def _bound(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def _bound(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Sequence[Any], dict[str, Any]]:
         """Every argument, by position where it has one."""
         if len(args) == len(self._positional) and not kwargs and not self._keyword_only:
-            return tuple(args), kwargs
+            return args, kwargs
         given = dict(zip(self._positional, args)) | kwargs
         values = self._defaults | given
         if len(given) != len(args) + len(kwargs) or set(values) != {*self._positional, *self._keyword_only}:
@@ -223,42 +229,49 @@ class CustomOp:
                 raise TypeError(f"{self.label}(): {error}") from None
         return tuple(values[n] for n in self._positional), {n: values[n] for n in self._keyword_only}
 
-    def _on_host(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def prepared(self, args: Sequence[Any]) -> Sequence[Any]:
+        """All positional arguments as a kernel must get them. This raises if the kernel may not run now."""
         if self.host_inputs:
-            args = tuple(
-                to_host(value, name, self.label) if name in self.host_inputs else value
-                for name, value in zip(self._positional, args)
-            )
-        return args, kwargs
+            refuse_capture(args, self.host_inputs, self.label)
+        return self._on_host(args)
+
+    def _on_host(self, args: Sequence[Any]) -> Sequence[Any]:
+        moved = list(args)
+        for at, name in self._host_positions:
+            moved[at] = to_host(moved[at], name, self.label)
+        return moved
 
     def _with_defaults(self, function: Body) -> Body:
         """The dispatcher drops arguments that equal their defaults, which `function` need not repeat."""
 
         @functools.wraps(function)
-        def call(*args: Any, **kwargs: Any) -> Any:
-            args, kwargs = self._bound(args, kwargs)
+        def call(*given: Any, **kwargs: Any) -> Any:
+            args, kwargs = self._bound(given, kwargs)
             return function(*args, **kwargs)
 
         return call
 
-    def guarded(self, kernel: Body) -> Body:
+    def _guarded(self, kernel: Body) -> Body:
         """Keep the promise about host inputs also in compiled code, which does not pass `__call__`."""
 
-        def call(*args: Any, **kwargs: Any) -> Any:
-            if self.host_inputs:
-                refuse_capture(args, self.host_inputs, self.label)
-            args, kwargs = self._on_host(*self._bound(args, kwargs))
-            return kernel(*args, **kwargs)
+        def call(*given: Any, **kwargs: Any) -> Any:
+            args, kwargs = self._bound(given, kwargs)
+            args = self.prepared(args)
+            # Autocast would keep a cast made here, outside autograd, and give it to later ops on that weight.
+            was_caching = torch.is_autocast_cache_enabled()
+            torch.set_autocast_cache_enabled(False)
+            try:
+                return kernel(*args, **kwargs)
+            finally:
+                torch.set_autocast_cache_enabled(was_caching)
 
         return functools.wraps(kernel)(call)
 
 
 @constant_when_compiled
-def _defined_name(index: int, kinds: tuple[str, ...]) -> tuple[str, ...]:
+def _defined_name(key: str, kinds: tuple[str, ...]) -> tuple[str, ...]:
     """torch.compile runs this instead of tracing it, so an op can be defined in the middle of a graph."""
-    custom = _OPS[index]
+    custom = _OPS[key]
     definition = custom._definitions.get(kinds) or custom._define(kinds, None)
     return tuple(overloads(definition)[0].name().split("::"))
 

@@ -1,12 +1,19 @@
 """The fake implementation and the backward of an op that registers none, both derived from its body."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 
-from globalmode._torch import TorchDispatchMode, is_fake, reads_value, tree_flatten, tree_unflatten
+from globalmode._torch import (
+    TorchDispatchMode,
+    autograd_restored,
+    is_fake,
+    reads_value,
+    tree_flatten,
+    tree_map,
+)
 from globalmode.errors import GlobalModeError
 
 Body = Callable[..., Any]
@@ -61,44 +68,74 @@ class Recomputed:
     def __init__(self, body: Body, op: str) -> None:
         self.body = body
         self.op = op
+        self._as_op: Any = None
+
+    def hide_from_compiler(self, qualname: str, forward_schema: str) -> None:
+        """Make this an op of its own where it is traced: a body that reads host inputs cannot be."""
+        arguments = forward_schema[1 : forward_schema.rindex(") -> ")]
+        schema = f"(Tensor?[] grads_, int[] wanted_, ScalarType? autocast_, {arguments}) -> Tensor[]"
+
+        def run(grads: Any, wanted: list[int], autocast: Any, *args: Any, **keywords: Any) -> Any:
+            with autograd_restored(), torch.no_grad():
+                args = tree_map(lambda v: v.detach() if isinstance(v, torch.Tensor) else v, args)
+                inputs = [tensors_in(args)[at].requires_grad_() for at in wanted]
+                found = self._gradients(args, keywords, wanted, grads, autocast)
+                results = [tensor.new_zeros(tensor.shape) for tensor in inputs]
+                return [out if grad is None else out.copy_(grad) for out, grad in zip(results, found)]
+
+        def fake(grads: Any, wanted: list[int], autocast: Any, *args: Any, **keywords: Any) -> Any:
+            return [tensor.new_empty(tensor.shape) for tensor in map(tensors_in(args).__getitem__, wanted)]
+
+        self._as_op = torch.library.custom_op(
+            qualname, run, mutates_args=(), schema=schema, tags=(torch.Tag.cudagraph_unsafe,)
+        )
+        self._as_op.register_fake(fake)
 
     def setup_context(self, ctx: Any, inputs: Any, output: Any, keyword_only_inputs: Any = None) -> None:
-        leaves, ctx.structure = tree_flatten(tuple(inputs))
-        ctx.positions = [at for at, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
-        ctx.wanted = [at for at in ctx.positions if leaves[at].requires_grad]
-        ctx.leaves = [None if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
-        ctx.keywords = keyword_only_inputs or {}
-        tensors = [leaves[at] for at in ctx.positions]
+        tensors = tensors_in(inputs)
         ctx.save_for_backward(*tensors)
-        ctx.device = next((t.device for t in tensors if not t.is_cpu), torch.device("cpu"))
-        ctx.autocast = _autocast_now(ctx.device.type)
+        ctx.wanted = [at for at, tensor in enumerate(tensors) if tensor.requires_grad]
+        ctx.template = _with_tensors(tuple(inputs), [_Saved()] * len(tensors))
+        ctx.keywords = keyword_only_inputs or {}
+        device_type = _device_of(tensors).type
+        is_autocast = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+        ctx.autocast = torch.get_autocast_dtype(device_type) if is_autocast else None
 
     def backward(self, ctx: Any, *grads: Any) -> tuple[Any, ...]:
-        leaves = list(ctx.leaves)
-        create_graph = torch.is_grad_enabled()
-        with torch.enable_grad(), ctx.autocast():
-            for at, tensor in zip(ctx.positions, ctx.saved_tensors):
-                # An alias each, or a tensor that was passed twice would get its whole gradient twice.
-                leaves[at] = tensor.view_as(tensor) if at in ctx.wanted else tensor
-            args = tree_unflatten(leaves, ctx.structure)
-            outputs = self._rerun(args, ctx.keywords, ctx.device)
-        wanted = [leaves[at] for at in ctx.wanted]
+        tensors = ctx.saved_tensors
+        args, flat = _with_tensors(ctx.template, tensors), tree_flatten(grads)[0]
+        if self._as_op is not None and any(map(is_fake, tensors)):
+            found = self._as_op(flat, ctx.wanted, ctx.autocast, *args, **ctx.keywords)
+        else:
+            found = self._gradients(args, ctx.keywords, ctx.wanted, flat, ctx.autocast)
+        by_position = dict(zip(ctx.wanted, found))
+        nested = _with_tensors(args, [by_position.get(at) for at in range(len(tensors))])
+        # The dispatcher drops trailing arguments that equal their defaults, and wants no gradient for them.
+        given = args[: len(ctx.needs_input_grad)]
+        return tuple(grad if tensors_in(arg) else None for arg, grad in zip(given, nested))
+
+    def _gradients(
+        self, args: Any, keywords: Any, wanted: list[int], grads: Any, autocast: torch.dtype | None
+    ) -> Sequence[torch.Tensor | None]:
+        """The gradient of each tensor whose position among those in `args` is wanted."""
+        tensors, create_graph = tensors_in(args), torch.is_grad_enabled()
+        device = _device_of(tensors)
+        with torch.enable_grad(), torch.autocast(device.type, autocast) if autocast else nullcontext():
+            # An alias each, or a tensor that was passed twice would get its whole gradient twice.
+            tensors = [t.view_as(t) if at in wanted else t for at, t in enumerate(tensors)]
+            outputs = self._rerun(_with_tensors(args, tensors), keywords, device)
         pairs = [
             (output, grad)
-            for output, grad in zip(tree_flatten(outputs)[0], tree_flatten(grads)[0])
+            for output, grad in zip(tree_flatten(outputs)[0], grads)
             if isinstance(output, torch.Tensor) and output.requires_grad and grad is not None
         ]
         if not pairs:
             raise self._refusal("its result is not a differentiable PyTorch function of its inputs")
         outputs, grads = zip(*pairs)
-        if _reaches_other_leaves(outputs, wanted):
+        inputs = [tensors[at] for at in wanted]
+        if _reaches_other_leaves(outputs, inputs):
             raise self._refusal("it uses a tensor that requires grad but is not one of its inputs")
-        found = torch.autograd.grad(outputs, wanted, grads, create_graph=create_graph, allow_unused=True)
-        by_position = dict(zip(ctx.wanted, found))
-        nested = tree_unflatten([by_position.get(at) for at in range(len(leaves))], ctx.structure)
-        # The dispatcher drops trailing arguments that equal their defaults, and wants no gradient for them.
-        given = args[: len(ctx.needs_input_grad)]
-        return tuple(grad if tensors_in(arg) else None for arg, grad in zip(given, nested))
+        return torch.autograd.grad(outputs, inputs, grads, create_graph=create_graph, allow_unused=True)
 
     def _rerun(self, args: Any, keywords: Any, device: torch.device) -> Any:
         watched = not any(map(is_fake, tensors_in(args))) and device.type != "meta"
@@ -118,11 +155,17 @@ class Recomputed:
         )
 
 
-def _autocast_now(device_type: str) -> Callable[[], AbstractContextManager[Any]]:
-    if not torch.amp.is_autocast_available(device_type) or not torch.is_autocast_enabled(device_type):
-        return nullcontext
-    dtype = torch.get_autocast_dtype(device_type)
-    return lambda: torch.autocast(device_type, dtype)
+class _Saved:
+    """Marks the place of a tensor that autograd keeps."""
+
+
+def _with_tensors(args: Any, replacements: Sequence[Any]) -> Any:
+    remaining = iter(replacements)
+    return tree_map(lambda leaf: next(remaining) if isinstance(leaf, torch.Tensor | _Saved) else leaf, args)
+
+
+def _device_of(tensors: Sequence[torch.Tensor]) -> torch.device:
+    return next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
 
 
 def _random_states(device: torch.device) -> list[bytes]:

@@ -27,9 +27,10 @@ def to_host(value: Any, name: str, op: str) -> Any:
 
 def refuse_capture(arguments: Iterable[Any], names: Iterable[str], op: str) -> None:
     """Raise if a graph is being captured on CUDA, or on the device of one of the arguments."""
-    types = {value.device.type for value in arguments if isinstance(value, torch.Tensor) and not value.is_cpu}
-    if torch.cuda.is_initialized():
-        types.add("cuda")
+    types = {"cuda"} if torch.cuda.is_initialized() else set()
+    for value in arguments:
+        if isinstance(value, torch.Tensor) and not (value.is_cuda or value.is_cpu):
+            types.add(value.device.type)
     for device_type in types:
         is_capturing = getattr(getattr(torch, device_type, None), "is_current_stream_capturing", None)
         if is_capturing is not None and is_capturing():

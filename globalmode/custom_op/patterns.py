@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 import torch
 
 from globalmode._torch import Op, Schema, is_op, overloads, schema
+from globalmode.dispatch import forget_decisions
 from globalmode.errors import LayoutError
 from globalmode.rules.rule import WHOLE, Dims, Rule
 from globalmode.rules.table import RuleFunction, rule_for
@@ -14,7 +15,7 @@ RuleLike: TypeAlias = str | Rule | RuleFunction
 
 
 def register_rule(op: Any, rule: RuleLike) -> None:
-    """Say how an existing op may be split. Do so before the op first meets a global tensor.
+    """Say how an existing op may be split.
 
     `op` is an overload, a packet such as `torch.ops.mylib.myop`, a `torch.library.custom_op` or the name
     "mylib::myop". `rule` is a pattern, a `Rule`, or a function of the op's arguments that returns either,
@@ -45,12 +46,16 @@ def parsed(rule: RuleLike) -> Rule | RuleFunction:
     return rule
 
 
-def install(op: Op, rule: Rule | RuleFunction, host_inputs: Collection[str] = ()) -> None:
-    """Enter the rule into the table."""
+def install(
+    op: Op, rule: Rule | RuleFunction, host_inputs: Collection[str] = (), *, is_new: bool = False
+) -> None:
+    """Enter the rule into the table. A new op cannot have run under another rule."""
     signature = schema(op)
     if isinstance(rule, Rule):
         _check_counts(rule, signature, host_inputs)
     names = [argument.name for argument in signature.arguments]
+    if not is_new:
+        forget_decisions()
 
     @rule_for(op)
     def find(*args: Any, **kwargs: Any) -> Rule | None:

@@ -9,7 +9,7 @@ from tests.harness import on_ranks
 
 
 def on_devices(*world_sizes):
-    """As `on_ranks`, where each rank has a simulated device. Only for tests in this folder."""
+    """As `on_ranks`, where each rank has a simulated device."""
 
     def decorate(test):
         @functools.wraps(test)
@@ -18,6 +18,6 @@ def on_devices(*world_sizes):
             torch.manual_seed(0)
             test(*args, **kwargs)
 
-        return on_ranks(*world_sizes)(run)
+        return on_ranks(*world_sizes, pool="sim")(run)
 
     return decorate

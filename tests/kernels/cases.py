@@ -4,10 +4,9 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+import globalmode_kernels as gk
 import pytest
 import torch
-
-import globalmode_kernels as gk
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 COEFFICIENTS = torch.tensor([1.25, -0.75, 1.5, 0.875, 0.125, 0.375, 0.0])

@@ -1,14 +1,14 @@
 import pytest
 import torch
-
 from globalmode_kernels.runtime.kernel import KERNELS
-from tests.kernels.emulator import Emulator, build
+
+from tests.kernels.emulator import Emulator, program_of_all_kernels
 
 
 @pytest.fixture(scope="session")
-def _running_emulator(tmp_path_factory):
+def _running_emulator():
     """Every kernel has passed its first-use check on this one, so tests see only their own launches."""
-    emulator = Emulator(build([kernel.source for kernel in KERNELS.values()], tmp_path_factory.mktemp("cu")))
+    emulator = Emulator(program_of_all_kernels())
     for kernel in KERNELS.values():
         for dtype in kernel.source.dtypes:
             assert kernel.is_trusted(emulator, torch.device("cpu"), dtype)

@@ -7,9 +7,8 @@ from types import SimpleNamespace
 import cupy
 import pytest
 import torch
-
 from globalmode_kernels.ops import host_scalar_add
-from globalmode_kernels.runtime import program
+from globalmode_kernels.runtime import cupy_driver, program
 from globalmode_kernels.runtime.cupy_driver import CupyDriver
 from globalmode_kernels.runtime.kernel import KERNELS
 from globalmode_kernels.runtime.nvrtc import compile_source
@@ -59,7 +58,7 @@ def test_a_compile_error_shows_the_log(tmp_path, monkeypatch):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="tests/gpu makes these calls for real")
 def test_cupy_accepts_the_launch_up_to_the_missing_driver(monkeypatch):
     """CuPy's own `Stream` and `Function` check keywords and argument types before they need a GPU."""
-    launches, streams = [], iter([11, 22])
+    launches, handles = [], [0, 22, 0]
 
     class Module:
         def load(self, image):
@@ -79,7 +78,7 @@ def test_cupy_accepts_the_launch_up_to_the_missing_driver(monkeypatch):
             return function
 
     def current_stream(index):
-        handle = next(streams)
+        handle = handles[len(launches)]
         return SimpleNamespace(__cuda_stream__=lambda: (0, handle))
 
     real_module = cupy.cuda.Module
@@ -87,12 +86,14 @@ def test_cupy_accepts_the_launch_up_to_the_missing_driver(monkeypatch):
     monkeypatch.setattr(cupy.cuda, "Module", Module)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
     monkeypatch.setattr(torch.cuda, "device", lambda index: contextlib.nullcontext())
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: len(launches))
     monkeypatch.setattr(torch.cuda, "current_stream", current_stream)
+    monkeypatch.setattr(cupy_driver, "cuda_stream_handle", lambda index: handles[len(launches)])
 
     driver, x = CupyDriver(torch.device("cuda", 0)), torch.zeros(2000)
-    outs = [host_scalar_add.KERNEL.launch(driver, x, torch.tensor(0.5)) for _ in range(2)]
+    outs = [host_scalar_add.KERNEL.launch(driver, x, torch.tensor(0.5)) for _ in handles]
     assert [launch[1:] for launch in launches] == [
         ((2,), (256, 1), (x.data_ptr(), out.data_ptr(), 2000, 0.5), stream)
-        for out, stream in zip(outs, (11, 22))
+        for out, stream in zip(outs, handles)
     ]
     assert "host_scalar_addIfLi4E" in launches[0][0]

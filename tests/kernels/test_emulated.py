@@ -3,13 +3,13 @@
 import math
 import mmap
 
+import globalmode_kernels as gk
 import pytest
 import torch
-
-import globalmode_kernels as gk
 from globalmode_kernels.ops import host_scalar_add
 from globalmode_kernels.runtime import program
 from globalmode_kernels.runtime.program import BLOCK, Entry, Source
+
 from tests.kernels import cases
 from tests.kernels.cases import CASES, DTYPES, LARGE_CASES, arguments, assert_rounded_once, expected_of
 from tests.kernels.emulator import Emulator, KernelFault, build

@@ -2,12 +2,12 @@
 
 import warnings
 
+import globalmode_kernels as gk
 import pytest
 import torch
-
-import globalmode_kernels as gk
 from globalmode_kernels.runtime import drivers
 from globalmode_kernels.runtime.kernel import KERNELS
+
 from tests.kernels import cases
 
 
@@ -30,9 +30,13 @@ def test_it_runs_once_and_leaves_the_random_stream_alone(fresh_emulator):
 
 def test_it_passes_under_autocast_and_other_defaults(fresh_emulator):
     x = torch.randn(2, 8, 4, 4).bfloat16()
-    with warnings.catch_warnings(action="error"), torch.autocast("cpu"), torch.inference_mode():
-        with torch.device("meta"):
-            got = gk.group_norm_silu(x, 2)
+    with (
+        warnings.catch_warnings(action="error"),
+        torch.autocast("cpu"),
+        torch.inference_mode(),
+        torch.device("meta"),
+    ):
+        got = gk.group_norm_silu(x, 2)
     cases.assert_rounded_once(got, cases.normed(x.double(), 2), torch.bfloat16)
 
 

@@ -1,11 +1,11 @@
 """The kernels as PyTorch ops: references, gradients, tracing, and checks of arguments."""
 
+import globalmode_kernels as gk
 import pytest
 import torch
+from globalmode_kernels.runtime.kernel import KERNELS
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import globalmode_kernels as gk
-from globalmode_kernels.runtime.kernel import KERNELS
 from tests.kernels import cases
 from tests.kernels.cases import CASES, COEFFICIENTS, DTYPES, NOISY, arguments, expected_of, last, results
 
@@ -111,7 +111,7 @@ MISUSES = [
     (
         lambda: gk.host_scalar_add(X, torch.ones(2)),
         ValueError,
-        r"one element for scalar, not one of shape \[2\]",
+        r"one element for scalar, not a tensor of shape \[2\]",
     ),
     (lambda: gk.host_scalar_add(X, "1"), TypeError, "not str"),
     (lambda: gk.host_scalar_add(X, torch.tensor(1j)), TypeError, "real values"),

@@ -1,12 +1,12 @@
 """Checks of arguments, which run before anything is launched, since a kernel checks nothing."""
 
-import math
 from numbers import Integral, Real
 from typing import Any
 
 import torch
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+_INTEGERS = (int, Integral, torch.SymInt)
 
 
 def check_floats(op: str, name: str, value: Any) -> None:
@@ -50,7 +50,7 @@ def check_alike(op: str, **tensors: torch.Tensor) -> None:
 
 
 def check_divides(op: str, name: str, parts: Any, what: str, size: int) -> None:
-    if isinstance(parts, bool) or not isinstance(parts, int | Integral | torch.SymInt):
+    if isinstance(parts, bool) or not isinstance(parts, _INTEGERS):
         raise TypeError(f"{op}() takes an integer for {name}, not {parts!r}.")
     if int(parts) < 1 or size % parts:
         raise ValueError(
@@ -58,16 +58,25 @@ def check_divides(op: str, name: str, parts: Any, what: str, size: int) -> None:
         )
 
 
-def check_host_values(op: str, name: str, value: Any, count: int) -> None:
-    """`value` is a real tensor of `count` elements, or a number where one is wanted."""
-    if count == 1 and isinstance(value, int | float | Real):
-        return
-    wanted = "a number or a tensor of one element" if count == 1 else f"a tensor of {count} elements"
+def check_host_scalar(op: str, name: str, value: Any) -> None:
+    if isinstance(value, torch.Tensor) or not isinstance(value, int | float | Real):
+        _check_real(op, name, value, "a number or a tensor of one element")
+        if value.numel() != 1:
+            raise ValueError(
+                f"{op}() takes one element for {name}, not a tensor of shape {list(value.shape)}."
+            )
+
+
+def check_host_vector(op: str, name: str, value: Any, length: int) -> None:
+    _check_real(op, name, value, "a tensor")
+    if value.shape != (length,):
+        raise ValueError(f"{op}() takes a row of {length} elements for {name}, not {list(value.shape)}.")
+
+
+def _check_real(op: str, name: str, value: Any, wanted: str) -> None:
     if not isinstance(value, torch.Tensor) or value.is_complex():
         found = value.dtype if isinstance(value, torch.Tensor) else type(value).__name__
         raise TypeError(f"{op}() takes {wanted} for {name}, with real values, not {found}.")
-    if math.prod(value.shape) != count:
-        raise ValueError(f"{op}() takes {wanted} for {name}, not one of shape {list(value.shape)}.")
 
 
 def widened(x: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,8 @@
 """Splitting queries, keys and values into heads, in one launch instead of three copies."""
 
-from collections.abc import Iterator
+import functools
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from globalmode_kernels.runtime.program import BLOCK, Driver, Entry, Source, blo
 
 SOURCE = Source("fused_qkv_reshape", packed=("fused_qkv_reshape",), dtypes=FLOATS)
 Three = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
+Four = tuple[int, int, int, int]
 
 
 def fused_qkv_reshape(
@@ -28,8 +31,7 @@ def fused_qkv_reshape(
     """
     _check(q, k, v, num_heads, head_major)
     num_heads, head_major = int(num_heads), bool(head_major)
-    shape = _shape(q, num_heads, head_major)
-    if all(_is_dense(shape, _strides(t, num_heads, head_major)) for t in (q, k, v)):
+    if _is_view(q, num_heads, head_major) and all(_is_view(x, num_heads, head_major) for x in (k, v)):
         return (
             _view(q, num_heads, head_major),
             _view(k, num_heads, head_major),
@@ -54,26 +56,29 @@ def reference(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, num_heads: int,
 
 
 def _view(x: torch.Tensor, num_heads: int, head_major: bool) -> torch.Tensor:
-    x = x.view(_shape(x, num_heads, False))
+    x = x.view(_shape(x.shape, num_heads, False))
     return x.permute(1, 2, 0, 3) if head_major else x
 
 
-def _shape(x: torch.Tensor, num_heads: int, head_major: bool) -> tuple[int, int, int, int]:
-    seq, batch, hidden = x.shape
+def _shape(shape: Sequence[int], num_heads: int, head_major: bool) -> Four:
+    seq, batch, hidden = shape
     head_dim = hidden // num_heads
     return (batch, num_heads, seq, head_dim) if head_major else (seq, batch, num_heads, head_dim)
 
 
-def _strides(x: torch.Tensor, num_heads: int, head_major: bool) -> tuple[int, int, int, int]:
+def _strides(strides: Sequence[int], head_dim: int, head_major: bool) -> Four:
     """The strides of `_view`, without the time it takes to make one."""
-    seq, batch, element = x.stride()
-    head = x.shape[2] // num_heads * element
+    seq, batch, element = strides
+    head = head_dim * element
     return (batch, head, seq, element) if head_major else (seq, batch, head, element)
 
 
-def _is_dense(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
-    expected = 1
-    for size, stride in zip(reversed(shape), reversed(strides)):
+def _is_view(x: torch.Tensor, num_heads: int, head_major: bool) -> bool:
+    """Whether `_view` is contiguous."""
+    if not head_major:
+        return x.is_contiguous()
+    shape, expected = _shape(x.shape, num_heads, True), 1
+    for size, stride in zip(shape[::-1], _strides(x.stride(), shape[3], True)[::-1]):
         if size != 1 and stride != expected:
             return False
         expected *= size
@@ -81,8 +86,8 @@ def _is_dense(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
 
 
 def _fake(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, num_heads: int, head_major: bool) -> Three:
-    shape = _shape(q, num_heads, head_major)
-    return q.new_empty(shape), q.new_empty(shape), q.new_empty(shape)
+    out = q.new_empty(_shape(q.shape, num_heads, head_major))
+    return out, torch.empty_like(out), torch.empty_like(out)
 
 
 def _launch(
@@ -90,17 +95,23 @@ def _launch(
 ) -> Three:
     outs = _fake(q, k, v, num_heads, head_major)
     if count := q.numel():
-        shape = _shape(q, num_heads, head_major)
-        qs, ks, vs = (_strides(t, num_heads, head_major) for t in (q, k, v))
         tensors = (q, k, v, *outs)
-        width = 1
-        if qs[3] == ks[3] == vs[3] == 1:
-            width = pack_width(tensors, shape[3], *qs[:3], *ks[:3], *vs[:3])
+        sizes, step = _geometry(q.shape, (q.stride(), k.stride(), v.stride()), num_heads, head_major)
+        width = pack_width(tensors, step)
         entry = Entry(SOURCE, "fused_qkv_reshape", q.dtype, width)
-        driver.launch(
-            entry, blocks_for(count, width), (BLOCK, 1), (*tensors, count, *shape[1:], *qs, *ks, *vs)
-        )
+        driver.launch(entry, blocks_for(count, width), (BLOCK, 1), (*tensors, count, *sizes))
     return outs
+
+
+@functools.lru_cache(maxsize=256)
+def _geometry(
+    shape: tuple[int, ...], strides: tuple[tuple[int, ...], ...], num_heads: int, head_major: bool
+) -> tuple[tuple[int, ...], int]:
+    """The kernel's sizes and strides, and the longest run of neighbours that divides them all."""
+    _, *sizes = _shape(shape, num_heads, head_major)
+    q, k, v = (_strides(each, sizes[2], head_major) for each in strides)
+    step = math.gcd(sizes[2], *q[:3], *k[:3], *v[:3]) if q[3] == k[3] == v[3] == 1 else 1
+    return (*sizes, *q, *k, *v), step
 
 
 def _rule(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, num_heads: int, head_major: bool) -> Rule:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from globalmode_kernels.ops.checks import check_alike, check_host_values, widened
+from globalmode_kernels.ops.checks import check_alike, check_host_scalar, check_host_vector, widened
 from globalmode_kernels.runtime.kernel import Draw, Kernel
 from globalmode_kernels.runtime.program import BLOCK, Driver, Entry, Source, blocks_for, pack_width
 
@@ -46,8 +46,8 @@ def _check(
 ) -> None:
     optional = {} if noise is None else {"noise": noise}
     check_alike("guided_step", sample=sample, uncond=uncond, cond=cond, **optional)
-    check_host_values("guided_step", "guidance_scale", guidance_scale, 1)
-    check_host_values("guided_step", "coefficients", coefficients, COEFFICIENTS)
+    check_host_scalar("guided_step", "guidance_scale", guidance_scale)
+    check_host_vector("guided_step", "coefficients", coefficients, COEFFICIENTS)
 
 
 def reference(
@@ -60,7 +60,7 @@ def reference(
 ) -> torch.Tensor:
     x, uncond, cond = widened(sample), widened(uncond), widened(cond)
     # CPU tensors without dimensions mix with tensors of any device in arithmetic, though not in `clamp`.
-    a, b, clip, c, d, e, f = coefficients.to(x.dtype).reshape(COEFFICIENTS).unbind()
+    a, b, clip, c, d, e, f = coefficients.to(x.dtype).unbind()
     prediction = uncond + (cond - uncond) * guidance_scale.to(x.dtype).reshape(())
     clean = (x * a + prediction * b).minimum(clip).maximum(-clip)
     result = clean * c + x * d + prediction * e
@@ -77,7 +77,7 @@ def _precondition(
     coefficients: torch.Tensor,
     noise: torch.Tensor | None,
 ) -> None:
-    if noise is None and (scale := coefficients.reshape(-1).tolist()[-1]):
+    if noise is None and (scale := coefficients.tolist()[-1]):
         raise ValueError(
             f"guided_step() got coefficients that add {scale:.3g} times a noise, but no noise. "
             "Pass noise=torch.randn_like(sample), or use eta=0."
@@ -102,7 +102,7 @@ def _launch(
         inputs = (sample.contiguous(), uncond.contiguous(), cond.contiguous())
         noise = None if noise is None else noise.contiguous()
         width = pack_width((*inputs, out) if noise is None else (*inputs, noise, out))
-        values = map(float, (guidance_scale.item(), *coefficients.reshape(-1).tolist()))
+        values = map(float, (guidance_scale.item(), *coefficients.tolist()))
         entry = Entry(SOURCE, "guided_step", out.dtype, width)
         driver.launch(entry, blocks_for(count, width), (BLOCK, 1), (*inputs, noise, out, count, *values))
     return out

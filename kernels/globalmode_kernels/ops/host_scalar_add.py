@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from globalmode_kernels.ops.checks import check_floats, check_host_values, widened
+from globalmode_kernels.ops.checks import check_floats, check_host_scalar, widened
 from globalmode_kernels.runtime.kernel import Draw, Kernel
 from globalmode_kernels.runtime.program import BLOCK, Driver, Entry, Source, blocks_for, pack_width
 
@@ -25,7 +25,7 @@ def host_scalar_add(x: torch.Tensor, scalar: torch.Tensor | float) -> torch.Tens
 
 def _check(x: torch.Tensor, scalar: torch.Tensor | float) -> None:
     check_floats("host_scalar_add", "x", x)
-    check_host_values("host_scalar_add", "scalar", scalar, 1)
+    check_host_scalar("host_scalar_add", "scalar", scalar)
 
 
 def reference(x: torch.Tensor, scalar: torch.Tensor) -> torch.Tensor:

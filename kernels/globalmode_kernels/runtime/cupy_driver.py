@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from globalmode._torch import cuda_stream_handle
 from globalmode_kernels.runtime.nvrtc import compile_source
 from globalmode_kernels.runtime.program import Argument, Entry, packed
 
@@ -18,6 +19,7 @@ class CupyDriver:
         properties = torch.cuda.get_device_properties(device)
         self._arch = 10 * properties.major + properties.minor
         self._functions: dict[Entry, Any] = {}
+        self._streams: dict[int, Any] = {}
         self.multiprocessors: int = properties.multi_processor_count
 
     def is_capturing(self) -> bool:
@@ -25,11 +27,19 @@ class CupyDriver:
             return torch.cuda.is_current_stream_capturing()
 
     def launch(self, entry: Entry, blocks: int, block: tuple[int, int], args: tuple[Argument, ...]) -> None:
-        with torch.cuda.device(self._index):
-            function = self._functions.get(entry) or self._load(entry)
-            # The stream is looked up at every launch: it differs under graph capture and `torch.cuda.stream`.
-            stream = self._cuda.Stream.from_external(torch.cuda.current_stream(self._index))
-            function((blocks,), block, packed(args), stream=stream)
+        if torch.cuda.current_device() == self._index:
+            self._launch(entry, blocks, block, args)
+        else:
+            with torch.cuda.device(self._index):
+                self._launch(entry, blocks, block, args)
+
+    def _launch(self, entry: Entry, blocks: int, block: tuple[int, int], args: tuple[Argument, ...]) -> None:
+        function = self._functions.get(entry) or self._load(entry)
+        # The stream is looked up at every launch: it differs under graph capture and `torch.cuda.stream`.
+        handle = cuda_stream_handle(self._index)
+        if handle not in self._streams:
+            self._streams[handle] = self._cuda.Stream.from_external(torch.cuda.current_stream(self._index))
+        function((blocks,), block, packed(args), stream=self._streams[handle])
 
     def _load(self, wanted: Entry) -> Any:
         compiled = compile_source(wanted.source, wanted.dtype, self._arch)

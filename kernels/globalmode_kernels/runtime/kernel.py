@@ -55,14 +55,13 @@ class Kernel:
         self.op.label = source.name
         self.op.register_fake(fake)
         self.op.register_kernel(None, self._check_and_run)
-        self._run_directly = self.op.guarded(self._run) if host_inputs else self._run
         KERNELS[source.name] = self
 
     def __call__(self, *args: Any) -> Any:
         if torch.compiler.is_compiling() or _is_watched(args):
             return self.op(*args)
         # The dispatcher's way through Python takes longer than these kernels do at small batch.
-        return self._run_directly(*args)
+        return self._run(*self.op.prepared(args))
 
     def _run(self, *args: Any) -> Any:
         if self.precondition is not None:

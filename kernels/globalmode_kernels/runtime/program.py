@@ -1,9 +1,10 @@
 """A `.cu` file for one dtype, and the arithmetic that its launchers share."""
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -68,16 +69,20 @@ class Driver(Protocol):
 
 def packed(args: Iterable[Argument]) -> tuple[np.generic, ...]:
     """The arguments as the kernels declare them: pointers, `i64` and `float`. CuPy checks none of this."""
-    return tuple(
-        [
-            np.int64(arg)
-            if isinstance(arg, int)
-            else np.float32(arg)
-            if isinstance(arg, float)
-            else np.uint64(0 if arg is None else arg.data_ptr())
-            for arg in args
-        ]
-    )
+    return tuple([_PACKERS.get(type(arg), _pointer)(arg) for arg in args])
+
+
+def _pointer(tensor: torch.Tensor | None) -> np.uint64:
+    return _unsigned(0 if tensor is None else tensor.data_ptr())
+
+
+# Sizes and addresses repeat from step to step, and looking a NumPy scalar up is faster than making it.
+_unsigned = functools.lru_cache(maxsize=4096)(np.uint64)
+_PACKERS: dict[type, Callable[[Any], np.generic]] = {
+    int: functools.lru_cache(maxsize=4096)(np.int64),
+    bool: np.int64,
+    float: np.float32,
+}
 
 
 def pack_width(tensors: tuple[torch.Tensor, ...], *steps: int) -> int:

@@ -4,16 +4,20 @@ It takes the place of CuPy and nothing else: grids, blocks, pack widths and pack
 real launchers.
 """
 
+import atexit
+import functools
 import mmap
 import os
+import shutil
 import subprocess
+import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
 import torch
-
 from globalmode_kernels.runtime import drivers, nvrtc
+from globalmode_kernels.runtime.kernel import KERNELS
 from globalmode_kernels.runtime.program import MOST_BLOCKS, SOURCES, packed
 
 HERE = Path(__file__).parent
@@ -42,6 +46,13 @@ def build(sources, folder):
     return program
 
 
+@functools.cache
+def program_of_all_kernels():
+    folder = tempfile.mkdtemp(prefix="globalmode-emulator-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return build([kernel.source for kernel in KERNELS.values()], Path(folder))
+
+
 class Emulator:
     """`launches` lists each launch's entry and number of blocks."""
 
@@ -51,7 +62,7 @@ class Emulator:
         self.reverse = False
         self.capturing = False
         self.launches = []
-        self._memory = program.with_name(f"memory{id(self)}")
+        self._memory = program.with_name(f"memory-{os.getpid()}-{id(self)}")
         self._process = None
 
     @contextmanager

@@ -1,0 +1,78 @@
+"""What two ranks with GPUs must get right. The simulated device runs this too, so it is itself tested."""
+
+import copy
+import itertools
+import sys
+import warnings
+
+import globalmode_kernels as gk
+import numpy as np
+import torch
+from torch import nn
+
+import globalmode as gm
+from globalmode import global_mode, sbp
+from globalmode.comm import world
+from tests.kernels import models
+
+LAYOUTS = [sbp.split(0), sbp.split(1), sbp.broadcast, sbp.partial_sum]
+
+
+def check_boxing(device):
+    everyone = gm.placement(device)
+    pairs = [
+        (everyone, everyone),
+        (gm.placement(device, [1]), everyone),
+        (everyone, gm.placement("cpu", [1, 0])),
+    ]
+    for (source, target), before, after in itertools.product(pairs, LAYOUTS, LAYOUTS):
+        for dtype, rows in ((torch.float32, 5), (torch.bfloat16, 1), (torch.int16, 3)):
+            whole = torch.arange(rows * 4).view(rows, 4).to(dtype)
+            boxed = gm.to_global(whole, source, before).to_global(target, after)
+            assert torch.equal(gm.gather(boxed).cpu(), whole), (source, target, before, after, dtype)
+
+
+def check_draws(device):
+    def draws():
+        torch.manual_seed(1)
+        x = torch.randn(5, 8, device=device)
+        return [x, nn.functional.dropout(x, 0.5), torch.rand_like(x), torch.rand(3, device=device)]
+
+    expected = draws()
+    with global_mode(gm.placement(device), sbp.split(0)):
+        got = draws()
+    for one, other in zip(gm.gather(got), expected):
+        torch.testing.assert_close(one.cpu(), other.cpu())
+
+
+def check_training(device):
+    torch.manual_seed(2)
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Flatten(), nn.Linear(32, 5)).to(device)
+    alone, images, labels = copy.deepcopy(model), torch.randn(5, 3, 4, 4), torch.randint(5, (5,))
+    nn.functional.cross_entropy(alone(images.to(device)), labels.to(device)).backward()
+    with global_mode(), gm.trace() as log:
+        nn.functional.cross_entropy(model(images.to(device)), labels.to(device)).backward()
+    assert log.split_fraction > 0.9
+    for got, expected in zip(model.parameters(), alone.parameters()):
+        torch.testing.assert_close(got.grad.cpu(), expected.grad.cpu(), atol=1e-5, rtol=1e-4)
+
+
+def check_fused_pipeline(device):
+    pipe = models.tiny_pipeline().to(device)
+    expected = models.images_of(pipe, 3)
+    with gk.fuse(pipe), global_mode(), gm.trace() as log:
+        images = models.images_of(pipe, 3)
+    np.testing.assert_allclose(images, expected, atol=1e-4, rtol=0)
+    assert log.split_fraction > 0.9 and not log.fallbacks
+
+
+CHECKS = [check_boxing, check_draws, check_training, check_fused_pipeline]
+
+if __name__ == "__main__":
+    warnings.simplefilter("error", gk.KernelWarning)
+    torch.backends.cudnn.allow_tf32 = False
+    world.start()
+    assert (world.link().nccl is not None) == (sys.argv[1] == "nccl")
+    for check in CHECKS:
+        check("cuda")
+    print("all checks passed")

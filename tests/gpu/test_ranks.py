@@ -1,0 +1,24 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+
+@pytest.mark.parametrize(("transport", "gpus"), [("gloo", 1), ("nccl", 2)], ids=["sharing-one-gpu", "nccl"])
+def test_two_ranks(transport, gpus):
+    if torch.cuda.device_count() < gpus:
+        pytest.skip(f"needs {gpus} GPUs")
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")[:gpus]
+    command = ["globalmode", "run", "-n", "2", "--device", "cuda", "-m", "tests.gpu.ranks", transport]
+    result = subprocess.run(
+        [sys.executable, "-m", *command],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"CUDA_VISIBLE_DEVICES": ",".join(visible), "GLOBALMODE_TIMEOUT": "120"},
+        capture_output=True,
+        text=True,
+        timeout=280,
+    )
+    assert result.returncode == 0 and "all checks passed" in result.stdout, result.stderr
