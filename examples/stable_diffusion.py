@@ -29,7 +29,10 @@ def read_prompts(name: str) -> list[str]:
         text = "\0"
     if "\0" in text:
         raise argparse.ArgumentTypeError(f"{name} is not UTF-8 text; save it as UTF-8")
-    return [line.strip() for line in text.splitlines() if line.strip()]
+    prompts = [line.strip() for line in text.splitlines() if line.strip()]
+    if not prompts:
+        raise argparse.ArgumentTypeError(f"{name} has no prompts; put one on each line")
+    return prompts
 
 
 def main() -> None:
@@ -50,10 +53,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", type=Path, default=Path("out"), metavar="FOLDER")
     args = parser.parse_intermixed_args()
-    prompts = args.prompts + args.prompts_file
-    if not prompts and parser.get_default("prompts_file") is not args.prompts_file:
-        parser.error("the prompts file is empty")
-    prompts = prompts or ["a photograph of an astronaut riding a horse"]
+    prompts = args.prompts + args.prompts_file or ["a photograph of an astronaut riding a horse"]
 
     if args.tiny:
         import tiny_models

@@ -1,4 +1,4 @@
-"""The real diffusers and transformers classes, small and with seeded random weights. Nothing is downloaded."""
+"""The real diffusers and transformers classes, small and with seeded random weights."""
 
 import string
 

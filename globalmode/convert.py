@@ -1,5 +1,6 @@
 """Making global tensors from plain ones, and back."""
 
+import gc
 import itertools
 from typing import Any, TypeVar
 
@@ -38,10 +39,11 @@ def to_global(value: T, placement: Placement | None = None, sbp: object = None) 
         held = {id(tensor): tensor for tensor in tensors_in(tables)}
         tensors = list((held | {id(tensor): tensor for tensor in tensors_in(value)}).values())
         converted = dict(zip(map(id, tensors), _convert(tensors, held, placement, sbp, is_lone)))
+        converted |= _as_weights(held, converted)
         for table in tables:
-            for name, tensor in table.items():
-                if tensor is not None and id(tensor) in converted:
-                    table[name] = converted[id(tensor)] = _replace(tensor, converted[id(tensor)])
+            table.update(
+                {name: converted[id(tensor)] for name, tensor in table.items() if tensor is not None}
+            )
         return map_tensors(lambda tensor: converted[id(tensor)], value)  # type: ignore[no-any-return]
 
 
@@ -149,21 +151,30 @@ def _scatter(tensor: torch.Tensor, first: int, form: Form) -> GlobalTensor:
     return crossings.cross(tensor, forward, lambda grad: grad.to(device))
 
 
-def _replace(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
-    """What a module should hold in place of `old`: the same object if possible, which an optimizer may have."""
-    if new is old or not isinstance(old, torch.nn.Parameter):
-        return new
-    new = torch.nn.Parameter(new, old.requires_grad)
-    vars(new).update({name: value for name, value in vars(old).items() if name != "_part"})
-    old.grad = None
-    try:
-        torch.utils.swap_tensors(old, new)
-    except RuntimeError as error:
-        raise LayoutError(
-            f"to_global() cannot convert a parameter {describe(old.dtype, old.shape)} that an autograd graph, a "
-            "view or a weak reference still uses. Convert the module before running it."
-        ) from error
-    return old
+def _as_weights(held: dict[int, torch.Tensor], converted: dict[int, torch.Tensor]) -> dict[int, torch.Tensor]:
+    """The converted parameters: the same objects where torch allows it, since others may refer to them."""
+    weights: dict[int, torch.Tensor] = {}
+    replaced = {}
+    for key, old in held.items():
+        if converted[key] is old or not isinstance(old, torch.nn.Parameter):
+            continue
+        new = torch.nn.Parameter(converted[key], old.requires_grad)
+        vars(new).update({name: value for name, value in vars(old).items() if name != "_part"})
+        old.grad = None
+        try:
+            torch.utils.swap_tensors(old, new)
+            weights[key] = old
+        except RuntimeError:  # a graph or a view still uses it
+            weights[key] = replaced[key] = new
+    # An optimizer left with the old objects would go on without a word, and train nothing.
+    for optimizer in gc.get_objects() if replaced else ():
+        if issubclass(type(optimizer), torch.optim.Optimizer):
+            for group in getattr(optimizer, "param_groups", ()):
+                for position, old in enumerate(group["params"]):
+                    if id(old) in replaced:
+                        group["params"][position] = replaced[id(old)]
+                        optimizer.state[replaced[id(old)]] = optimizer.state.pop(old, {})
+    return weights
 
 
 def _joined(

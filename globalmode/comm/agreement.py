@@ -83,6 +83,9 @@ def note_tensor(tensor: torch.Tensor, what: str) -> None:
 def muted() -> Iterator[None]:
     """Nothing that happens here counts: it is a rehearsal, which other ranks may hold at another time."""
     global _thread
+    if get_ident() != _thread:  # This thread does not count anyway, and must not mute the one that does.
+        yield
+        return
     thread, _thread = _thread, None
     try:
         yield

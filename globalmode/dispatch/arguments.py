@@ -93,7 +93,7 @@ def written(op: Op, args: Args, kwargs: Kwargs) -> list[int]:
 
 
 def number_key(value: Any) -> Any:
-    """What a rule may know of an elementwise op's number. Learning rates and the like change at every step."""
+    """What a rule may know of an elementwise op's number, which may change at every step."""
     if value == 0 or (type(value) is float and not math.isfinite(value)):
         return repr(value)
     return type(value)
@@ -134,12 +134,12 @@ def shared_placement(op: Op, tensors: Sequence[Tensor]) -> Placement:
             if len(names) != len(tensors):
                 names = [f"tensors[{i}]" for i in range(len(tensors))]
             one, two = ("input" if names[i] == "self" else names[i] for i in (first_position, position))
-            same_axes = other.placement.ndim == first.placement.ndim
+            sbp = "" if other.placement.ndim == first.placement.ndim else f", sbp={one}.sbp"
             raise LayoutError(
                 f"{name_of(op)}() needs its operands on the same ranks.\n"
                 f"  {one}: {first._part.form}\n"
                 f"  {two}: {other._part.form}\n"
-                f"Move one: {two}.to_global(placement={one}.placement{'' if same_axes else f', sbp={one}.sbp'})"
+                f"Move one: {two}.to_global(placement={one}.placement{sbp})"
             )
     return first.placement
 

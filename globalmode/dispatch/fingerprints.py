@@ -15,7 +15,8 @@ MARK = "_globalmode_compared"
 
 def compare_once(tensor: Tensor) -> None:
     """Have the ranks compare a plain tensor's values, unless they have. Weights are compared at once."""
-    if world.world_size() == 1 or threading.current_thread() is not threading.main_thread():
+    link = world.started()
+    if link is None or link.thread != threading.get_ident():
         return
     with _torch.no_torch_function():
         if not can_be_global(tensor) or not _torch.has_storage(tensor):

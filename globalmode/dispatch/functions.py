@@ -9,34 +9,36 @@ from globalmode.dispatch.cache import Cache
 
 # These ask about a tensor or its place in autograd. A rank may call them alone.
 _QUESTIONS = """
-    __get__ __set__ __delete__ __len__ __hash__ __dir__ numel nelement stride storage_offset element_size dim size
-    ndimension dim_order is_contiguous is_floating_point is_complex is_signed is_conj is_neg is_inference
-    is_same_size get_device requires_grad_ retain_grad register_hook register_post_accumulate_grad_hook
-    result_type has_names _is_view _has_compatible_shallow_copy_type __dlpack_device__
+    __get__ __set__ __delete__ __len__ __hash__ __dir__ numel nelement stride storage_offset element_size
+    dim size ndimension dim_order is_contiguous is_floating_point is_complex is_signed is_conj is_neg
+    is_inference is_same_size get_device requires_grad_ retain_grad register_hook
+    register_post_accumulate_grad_hook result_type has_names _is_view _has_compatible_shallow_copy_type
+    __dlpack_device__
 """
 _VIEW_PROPERTIES = "T mT H mH real imag"
 
 # The value of a number among these functions' arguments decides nothing.
 _ELEMENTWISE = """
-    add radd iadd sub rsub isub subtract mul rmul imul multiply div rdiv idiv truediv rtruediv itruediv divide
-    true_divide floordiv rfloordiv floor_divide mod remainder fmod pow rpow ipow eq ne lt le gt ge and rand or ror
-    xor rxor clamp clip clamp_min clamp_max maximum minimum masked_fill where lerp addcmul addcdiv fill
+    add radd iadd sub rsub isub subtract mul rmul imul multiply div rdiv idiv truediv rtruediv itruediv
+    divide true_divide floordiv rfloordiv floor_divide mod remainder fmod pow rpow ipow eq ne lt le gt ge
+    and rand or ror xor rxor clamp clip clamp_min clamp_max maximum minimum masked_fill where lerp addcmul
+    addcdiv fill
 """
 
 # Called on pieces, these give the piece of their result: no other argument names a size that may be split.
 _PIECEWISE = f"""{_ELEMENTWISE}
-    neg abs invert logical_not logical_and logical_or exp log log1p sqrt rsqrt square sin cos erf tanh sigmoid relu
-    relu6 gelu silu mish elu leaky_relu hardtanh hardswish softplus linear matmul rmatmul mm bmm addmm baddbmm einsum
-    conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d layer_norm group_norm rms_norm
-    batch_norm softmax log_softmax scaled_dot_product_attention embedding cat concat stack pad interpolate
-    max_pool2d avg_pool2d adaptive_avg_pool2d
+    neg abs invert logical_not logical_and logical_or exp log log1p sqrt rsqrt square sin cos erf tanh
+    sigmoid relu relu6 gelu silu mish elu leaky_relu hardtanh hardswish softplus linear matmul rmatmul mm
+    bmm addmm baddbmm einsum conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d
+    layer_norm group_norm rms_norm batch_norm softmax log_softmax scaled_dot_product_attention embedding cat
+    concat stack pad interpolate max_pool2d avg_pool2d adaptive_avg_pool2d
 """
 
 # What these do to their one tensor follows from its form and their other arguments.
 _CHAINS = """
-    view reshape flatten unflatten transpose swapaxes permute movedim t squeeze unsqueeze expand getitem narrow
-    select chunk split unbind contiguous clone detach to type float double half bfloat16 long int bool cpu
-    dropout sum mean amax argmax cumsum repeat repeat_interleave tril triu flip
+    view reshape flatten unflatten transpose swapaxes permute movedim t squeeze unsqueeze expand getitem
+    narrow select chunk split unbind contiguous clone detach to type float double half bfloat16 long int
+    bool cpu dropout sum mean amax argmax cumsum repeat repeat_interleave tril triu flip
 """
 _SECOND_IS_PATTERN = "to type_as view_as reshape_as expand_as"
 _SCALED_FIRST = "addmm addmv addbmm baddbmm addr"

@@ -24,8 +24,14 @@ from globalmode.tensor.sharding import Sharding, everywhere, unpartial
 aten = torch.ops.aten
 
 STORING_OPS = frozenset(
-    [aten.detach.default, aten.clone.default, aten.new_empty_strided.default]
-    + [aten.copy_.default, aten.add_.Tensor, aten.add.Tensor]
+    [
+        aten.detach.default,
+        aten.clone.default,
+        aten.new_empty_strided.default,
+        aten.copy_.default,
+        aten.add_.Tensor,
+        aten.add.Tensor,
+    ]
 )
 _BUCKET_BYTES = 8 << 20
 

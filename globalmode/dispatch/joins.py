@@ -70,7 +70,7 @@ def _without(shape: Sequence[int], dim: int) -> list[int]:
 
 
 def _miniature(tensor: Tensor) -> Tensor:
-    """At most two of each dimension, in the same order: enough for torch to tell the dtype and the strides."""
+    """At most two of each dimension, in the same order: enough for torch to tell dtype and strides."""
     shape = [min(size, 2) for size in tensor.shape]
     stride = strides.resized(tensor.shape, strides.dense(tensor.shape, tensor.stride()), shape)
     return torch.empty_strided(shape, stride, dtype=tensor.dtype)

@@ -19,7 +19,7 @@ from globalmode.dispatch.choice import Choice
 from globalmode.tensor import strides
 from globalmode.tensor.form import Form, can_be_global
 
-# A fake tensor costs milliseconds per op, and seconds to import. Below these sizes the real kernel is cheaper.
+# Fake tensors cost milliseconds per op and seconds to import. Below these sizes the real kernel is cheaper.
 _PROBE_ELEMENTS = 1 << 19
 _PROBE_FLOPS = 50_000_000
 _PROBE_ROWS = 2
@@ -68,7 +68,9 @@ def _probe(op: Op, args: Args, kwargs: Kwargs, forms: Sequence[Form], choice: Ch
     ]
     steps = [strides.resized(form.shape, form.stride, shape) for form, shape in zip(forms, shapes)]
     tensors = operands(args, kwargs)
-    is_usable = [type(t) in (Tensor, torch.nn.Parameter) and t.shape == shape for t, shape in zip(tensors, shapes)]
+    is_usable = [
+        type(t) in (Tensor, torch.nn.Parameter) and t.shape == shape for t, shape in zip(tensors, shapes)
+    ]
     spans = [0 if usable else strides.span(*pair) for usable, *pair in zip(is_usable, shapes, steps)]
     flops = rule.flops * _PROBE_ROWS ** len(sizes) // math.prod(sizes.values())
     if sum(spans) > _PROBE_ELEMENTS or flops > _PROBE_FLOPS or _torch.schema(op).is_mutable:

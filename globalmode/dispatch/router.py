@@ -55,6 +55,11 @@ def _read(op: Op, args: Args, kwargs: Kwargs) -> Any:
     return op(*new_args, **new_kwargs)
 
 
+def _left_aligned(op: Op, args: Args, kwargs: Kwargs) -> Any:
+    """`nn.TransformerEncoder` asks this about its mask. Of its input, only the shape matters."""
+    return _read(op, (torch.empty((), device=args[0].device).expand(args[0].shape), args[1]), kwargs)
+
+
 _BY_NAME: dict[str, Handler] = {
     **dict.fromkeys(["_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"], views.view),
     **dict.fromkeys(["resize_", "resize_as_", "set_"], views.reseat),
@@ -63,6 +68,7 @@ _BY_NAME: dict[str, Handler] = {
     **dict.fromkeys(
         ["_local_scalar_dense", "equal", "allclose", "_assert_async", "_linalg_check_errors"], _read
     ),
+    "_nested_tensor_from_mask_left_aligned": _left_aligned,
     "_to_copy": factories.to_copy,
     "cat": joins.cat,
     "repeat": joins.repeat,

@@ -90,7 +90,7 @@ class Step:
         return pieces
 
     def _wrap_by_rule(self, result: Any) -> Any:
-        """For a custom op with no fake implementation: whole shapes are the pieces' with their factors filled in."""
+        """For an op with no fake implementation: the pieces' shapes, with their factors made whole."""
         choice = self.choice
         assert choice is not None
         found = arguments.operands([result])

@@ -20,7 +20,7 @@ from globalmode.tensor.sharding import everywhere
 
 
 def run_whole(op: Op, args: Args, kwargs: Kwargs) -> Any:
-    """Run on every rank of the world, which keeps plain tensors and generators equal. Results are broadcast."""
+    """Run on every rank of the world, so that plain tensors and generators stay equal."""
     tensors = operands(args, kwargs)
     placement = shared_placement(op, tensors)
     targets = {id(tensors[position]) for position in written(op, args, kwargs)}

@@ -14,6 +14,7 @@ from globalmode.errors import LayoutError
 from globalmode.layouts import Placement, sbp_tuple
 from globalmode.mode import auto, devices, sources
 from globalmode.mode.block import DISABLED, Block, thread
+from globalmode.mode.encoders import keep_encoder_padding
 from globalmode.mode.parallel import adopt_stock_classes
 from globalmode.sbp import auto as auto_sbp
 from globalmode.tensor.base import guard_data_assignment
@@ -62,6 +63,7 @@ class global_mode:
         if block.is_enabled:
             world.start()
             guard_data_assignment()
+            keep_encoder_padding()
         if block.adopts_stock:
             adopt_stock_classes()
         if thread.mode is None:

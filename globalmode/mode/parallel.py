@@ -26,7 +26,8 @@ def data_parallel(module: M) -> M:
     """
     if not isinstance(module, nn.Module):
         raise TypeError(
-            f"data_parallel() takes an nn.Module, not a {type(module).__name__}. For a pipeline, pass pipe.unet."
+            f"data_parallel() takes an nn.Module, not a {type(module).__name__}. "
+            "For a pipeline, pass pipe.unet."
         )
     if not isinstance(vars(module).get("forward"), _Forward):
         vars(module)["forward"] = _Forward(module, module.forward)

@@ -117,7 +117,7 @@ class Part:
         self.written()
 
     def expose(self) -> torch.Tensor:
-        """The whole value as plain memory whose changes reach the tensor, which becomes broadcast for that."""
+        """The whole value as memory whose changes reach the tensor, which becomes broadcast for that."""
         store = self.shared()
         self.declare()
         store.make_broadcast()

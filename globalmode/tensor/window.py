@@ -148,7 +148,7 @@ def _assign_dims(
 ) -> dict[int, _Rows] | None:
     """A view dimension of its own for each cut, in the order of the cuts."""
     taken = {rows.dim for rows in found if rows is not None}
-    # A view that one piece holds can be called split on any dimension. A batch of one is the likeliest meaning.
+    # A view that one piece holds can be called split on any dimension. Most likely it is a batch of one.
     spare = sorted(
         set(range(len(shape))) - taken, key=lambda dim: (1, -steps[dim]) if shape[dim] > 1 else (0, dim)
     )

@@ -89,7 +89,8 @@ def test_containers_keep_their_types():
 
 
 @on_ranks(2)
-def test_a_module_is_converted_in_place_and_keeps_its_optimizer_and_ties():
+@pytest.mark.parametrize("has_run", [False, True])
+def test_a_module_is_converted_in_place_and_keeps_its_optimizer_and_ties(has_run):
     torch.manual_seed(gm.rank())
     model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
     model[1].weight = model[0].weight
@@ -98,7 +99,9 @@ def test_a_module_is_converted_in_place_and_keeps_its_optimizer_and_ties():
     reference = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
     reference[1].weight = reference[0].weight
 
+    live_graph = model(torch.ones(1, 3, requires_grad=True)) if has_run else None
     assert spread(model, sbp.broadcast) is model
+    del live_graph
     assert isinstance(model[0].weight, gm.GlobalTensor) and model[1].weight is model[0].weight
     x = torch.randn(5, 3)
     model(spread(x)).square().sum().backward()

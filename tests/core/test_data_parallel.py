@@ -150,5 +150,5 @@ def test_the_module_can_still_be_copied_saved_and_inspected():
     assert b"globalmode" not in file.getvalue()
     same(torch.load(io.BytesIO(file.getvalue()), weights_only=False)(x), net(x))
     assert list(inspect.signature(net.forward).parameters) == ["x", "shift", "extra"]
-    with pytest.raises(TypeError, match="pipe.unet"):
+    with pytest.raises(TypeError, match=r"pipe\.unet"):
         gm.data_parallel(len)

@@ -174,6 +174,23 @@ def test_heavy_work_splits_the_batch_with_no_traffic(work, grad_mode):
 
 
 @on_ranks(2)
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("padding", [[0, 0, 1, 1], [0, 1, 0, 0]])
+def test_an_encoder_s_padded_positions_hold_what_they_hold_in_one_process(padding):
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    encoder, x = nn.TransformerEncoder(layer, 2, nn.LayerNorm(8)).eval(), torch.randn(3, 4, 8)
+    nn.init.normal_(encoder.norm.bias)
+    mask = torch.tensor([[0, 0, 0, 0], padding, [0, 0, 0, 1]]).bool()
+    for grad_mode in torch.no_grad, torch.enable_grad:
+        with grad_mode():
+            expected = encoder(x, src_key_padding_mask=mask)
+            with global_mode():
+                y = encoder(x, src_key_padding_mask=mask)
+        assert len(y.to_local()) == own_rows(3)
+        same(y, expected)
+
+
+@on_ranks(2)
 def test_one_sample_is_not_cut_up():
     with global_mode(), gm.trace() as log:
         flat = torch.randn(1, 6, 4).view(-1, 4)

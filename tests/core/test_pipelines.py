@@ -148,15 +148,11 @@ def stock_calls():
 
 
 def innermost_input(module, args):
-    """The result of a call, and what its last weighted layer was given."""
-    layer = [child for child in module.modules() if isinstance(child, torch.nn.Conv2d)][0]
-    seen = []
+    """The result of a call, and what its last convolution was given. A hook would change the call's path."""
+    seen, convolve = [], torch.nn.Conv2d.forward
     with pytest.MonkeyPatch.context() as patch:
-        convolve = type(layer)._conv_forward
-        patch.setattr(
-            type(layer), "_conv_forward", lambda self, x, *rest: seen.append(x) or convolve(self, x, *rest)
-        )
-        return module(*args), seen[-1] if len(seen) > 1 else seen[0]
+        patch.setattr(torch.nn.Conv2d, "forward", lambda self, x: seen.append(x) or convolve(self, x))
+        return module(*args), seen[-1]
 
 
 @on_ranks(2)

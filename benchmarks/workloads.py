@@ -1,0 +1,192 @@
+"""What `speed.py` times. Each workload is the same job done in several ways, which must agree."""
+
+import copy
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from accelerate import PartialState
+from diffusers import DDIMPipeline
+from transformers import (
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    ResNetConfig,
+    ResNetForImageClassification,
+)
+
+import globalmode as gm
+from examples import tiny_models
+from globalmode import sbp
+
+OURS, ALONE, BY_HAND, DDP, DTENSOR = "globalmode", "one process", "split by hand", "DDP", "DTensor"
+PLAIN, OP_BY_OP, DATA_PARALLEL = "plain PyTorch", "op by op", "data_parallel"
+
+
+@dataclass
+class Workload:
+    """Each way returns a tensor that the first rank compares, within `tolerance` of its largest value."""
+
+    name: str
+    ways: dict[str, Callable[[], torch.Tensor]]
+    rounds: int = 5
+    calls: int = 1  # per timing
+    tolerance: float = 1e-4
+
+
+def data_parallel_ways(job, items):
+    """`job(items)` in one process, split by hand with Accelerate, and unchanged in a block."""
+
+    def alone():
+        return job(items) if gm.rank() == 0 else None
+
+    def by_hand():
+        with PartialState(cpu=True).split_between_processes(items) as own:
+            own_result = job(own) if own else None
+        parts = [None] * gm.world_size()
+        dist.all_gather_object(parts, own_result)
+        return torch.cat([part for part in parts if part is not None])
+
+    def ours():
+        with gm.global_mode():
+            return gm.gather(job(items))
+
+    return {ALONE: alone, BY_HAND: by_hand, OURS: ours}
+
+
+def generators(seeds):
+    return [torch.Generator().manual_seed(seed) for seed in seeds]
+
+
+def tiny_unet():
+    from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+    from torch.distributed.tensor.experimental import implicit_replication
+
+    unet = tiny_models.unet(latent_size=4)
+    marked = gm.data_parallel(copy.deepcopy(unet))
+    whole = torch.randn(gm.world_size(), 4, 4, 4), torch.randn(gm.world_size(), 77, tiny_models.TEXT_WIDTH)
+    own = [tensor.tensor_split(gm.world_size())[gm.rank()] for tensor in whole]
+    split = gm.to_global(whole, gm.placement("cpu"), sbp.split(0))
+    mesh = init_device_mesh("cpu", (gm.world_size(),))
+    sharded = [distribute_tensor(tensor, mesh, [Shard(0)]) for tensor in whole]
+
+    @torch.no_grad()
+    def run(model, inputs):
+        return model(inputs[0], 10, inputs[1]).sample
+
+    def in_block(model):
+        with gm.global_mode(data_parallel=False):
+            return run(model, split).to_local()
+
+    def dtensor():
+        with implicit_replication():
+            result = run(unet, sharded)
+        return result.redistribute(placements=[Shard(0)]).to_local()
+
+    ways = {OP_BY_OP: lambda: in_block(unet), DATA_PARALLEL: lambda: in_block(marked)}
+    return Workload(
+        "tiny UNet, one call", ways | {PLAIN: lambda: run(unet, own), DTENSOR: dtensor}, rounds=21, calls=5
+    )
+
+
+def ddpm():
+    pipe = DDIMPipeline.from_pretrained("google/ddpm-cifar10-32")
+    pipe.set_progress_bar_config(disable=True)
+
+    def job(seeds):
+        return torch.from_numpy(
+            pipe(len(seeds), generators(seeds), num_inference_steps=3, output_type="np").images
+        )
+
+    return Workload("DDPM, batch 8", data_parallel_ways(job, list(range(8))), tolerance=1e-3)
+
+
+def stable_diffusion(count, steps):
+    pipe = tiny_models.stable_diffusion((128, 256), latent_size=16)
+    pipe.set_progress_bar_config(disable=True)
+
+    def job(items):
+        seeds, prompts = zip(*items)
+        images = pipe(
+            list(prompts), generator=generators(seeds), num_inference_steps=steps, output_type="np"
+        ).images
+        return torch.from_numpy(images)
+
+    items = list(enumerate(["a red fox", "a lighthouse at dusk", "a bowl of ramen", "two owls"][:count]))
+    return Workload(f"Stable Diffusion, {count} prompt{'s' * (count > 1)}", data_parallel_ways(job, items))
+
+
+def sentences(count):
+    things = ["harbour", "orchard", "library", "glacier", "market", "station", "garden", "bridge"]
+    return [
+        f"On day {i + 10} we walked from the {things[i % 8]} to the old {things[i // 8 % 8]}"
+        for i in range(count)
+    ]
+
+
+def embeddings():
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    tokenizer, model = AutoTokenizer.from_pretrained(name), AutoModel.from_pretrained(name)
+
+    @torch.no_grad()
+    def job(texts):
+        batch = tokenizer(texts, padding=True, return_tensors="pt")
+        mask = batch["attention_mask"][..., None]
+        return F.normalize((model(**batch).last_hidden_state * mask).sum(1) / mask.sum(1))
+
+    return Workload("MiniLM, 256 sentences", data_parallel_ways(job, sentences(256)), rounds=7)
+
+
+def generate():
+    name = "distilbert/distilgpt2"
+    tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
+    tokenizer.pad_token = tokenizer.eos_token
+    model = AutoModelForCausalLM.from_pretrained(name)
+
+    def job(texts):
+        batch = tokenizer(texts, padding=True, return_tensors="pt")
+        return model.generate(**batch, max_new_tokens=20, pad_token_id=tokenizer.eos_token_id)[:, -20:]
+
+    return Workload("distilgpt2 generate, batch 64", data_parallel_ways(job, sentences(64)), tolerance=0)
+
+
+def resnet(images_per_rank):
+    torch.manual_seed(0)
+    model = ResNetForImageClassification(ResNetConfig(num_labels=1000)).eval()  # eval() freezes BatchNorm
+    wrapped = torch.nn.parallel.DistributedDataParallel(copy.deepcopy(model), broadcast_buffers=False)
+    count = images_per_rank * gm.world_size()
+    images, labels = torch.randn(count, 3, 224, 224), torch.randint(1000, (count,))
+    optimizers = {net: torch.optim.SGD(net.parameters(), lr=1e-9) for net in (model, wrapped)}
+
+    def step(net, x, y):
+        optimizers[net].zero_grad()
+        F.cross_entropy(net(x).logits, y).backward()
+        optimizers[net].step()
+        return list(net.parameters())[-2].grad
+
+    def ours():
+        with gm.global_mode():
+            return step(model, images, labels)
+
+    own = [tensor.tensor_split(gm.world_size())[gm.rank()] for tensor in (images, labels)]
+    name = f"ResNet-50 step, {images_per_rank} per rank"
+    return Workload(
+        name,
+        {DDP: lambda: step(wrapped, *own), OURS: ours},
+        rounds=9 if images_per_rank < 8 else 5,
+        tolerance=1e-3,
+    )
+
+
+WORKLOADS = {
+    "unet": tiny_unet,
+    "ddpm": ddpm,
+    "sd4": functools.partial(stable_diffusion, 4, steps=5),
+    "sd1": functools.partial(stable_diffusion, 1, steps=20),
+    "minilm": embeddings,
+    "generate": generate,
+    **{f"resnet{count}": functools.partial(resnet, count) for count in (1, 4, 16)},
+}
