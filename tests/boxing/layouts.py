@@ -5,7 +5,14 @@ import math
 import torch
 
 from globalmode import sbp
+from globalmode.comm import objects
 from globalmode.layouts import Layout, Placement
+
+SUMMABLE = [
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128),
+    *(torch.int8, torch.uint8, torch.int16, torch.uint16, torch.int32, torch.int64),
+]
+OTHERS = [torch.bool, torch.float8_e4m3fn, torch.float8_e5m2]
 
 
 def random_shape(rng):
@@ -49,6 +56,32 @@ def random_pair(rng, world_size, partial=True):
     shape, first = random_shape(rng), random_placement(rng, world_size)
     second = first if rng.random() < 0.35 else random_placement(rng, world_size)
     return random_layout(rng, first, shape, partial), random_layout(rng, second, shape, partial)
+
+
+def random_value(shape, dtype):
+    """Small whole numbers, which every dtype adds exactly."""
+    whole = torch.randint(0, 2 if dtype == torch.bool else 40, shape)
+    return (whole * (1 + 2j) if dtype.is_complex else whole).to(dtype)
+
+
+def everyones(piece):
+    """Every rank's piece. They travel as bytes, since not every dtype survives pickle."""
+    data = torch.empty(piece.shape, dtype=piece.dtype).copy_(piece).view(-1).view(torch.uint8).numpy()
+    return [
+        torch.empty(shape, dtype=piece.dtype)
+        if not data.size
+        else torch.tensor(data).view(piece.dtype).view(shape)
+        for data, shape in objects.all_gather_object((data, tuple(piece.shape)))
+    ]
+
+
+def disguised(piece, rng):
+    """The same values in memory that gloo would misread."""
+    if piece.is_complex() and rng.random() < 0.5:
+        return piece.conj().resolve_conj().conj()
+    if piece.ndim >= 2 and rng.random() < 0.5:
+        return piece.mT.contiguous().mT
+    return torch.stack([piece, piece], -1)[..., 1]
 
 
 def slices(box):

@@ -26,5 +26,5 @@ def test_data_by_tensor_parallel():
     model, log, losses, expected = runpy.run_path(str(EXAMPLES / "data_by_tensor_parallel.py"))["main"]()
     assert losses == pytest.approx(expected, rel=1e-5) and losses[-1] < 0.95 * losses[0]
     assert [tuple(weight.to_local().shape) for weight in model.parameters()] == [(128, 64), (128,), (8, 128)]
-    assert 0.25 <= log.own_flops / log.flops < 0.28
+    assert log.own_flops == log.flops / 4
     assert log.fallbacks == []

@@ -11,40 +11,25 @@ from globalmode.boxing import box, plan, start_sum
 from globalmode.comm import objects
 from globalmode.layouts import Layout, Placement
 from globalmode.sbp import broadcast, partial_sum, split
-from tests.boxing.layouts import assembled, piece_of, random_pair, same_bits
+from tests.boxing.layouts import (
+    OTHERS,
+    SUMMABLE,
+    assembled,
+    disguised,
+    everyones,
+    piece_of,
+    random_pair,
+    random_value,
+    same_bits,
+)
 from tests.harness import on_ranks
 
 B, P, S0, S1 = broadcast, partial_sum, split(0), split(1)
 FOUR = [0, 1, 2, 3]
-SUMMABLE = [
-    *(torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128),
-    *(torch.int8, torch.uint8, torch.int16, torch.uint16, torch.int32, torch.int64),
-]
-OTHERS = [torch.bool, torch.float8_e4m3fn, torch.float8_e5m2]
 
 
 def layout(ranks, *sbp, shape):
     return Layout.of(Placement("cpu", ranks), sbp, shape)
-
-
-def everyones(piece):
-    """Through pickle, which not every dtype survives as it is."""
-    data = torch.empty(piece.shape, dtype=piece.dtype).copy_(piece).view(-1).view(torch.uint8).numpy()
-    return [
-        torch.empty(shape, dtype=piece.dtype)
-        if not data.size
-        else torch.tensor(data).view(piece.dtype).view(shape)
-        for data, shape in objects.all_gather_object((data, tuple(piece.shape)))
-    ]
-
-
-def disguised(piece, rng):
-    """The same values in memory that gloo would misread."""
-    if piece.is_complex() and rng.random() < 0.5:
-        return piece.conj().resolve_conj().conj()
-    if piece.ndim >= 2 and rng.random() < 0.5:
-        return piece.mT.contiguous().mT
-    return torch.stack([piece, piece], -1)[..., 1]
 
 
 @on_ranks(4)
@@ -53,8 +38,7 @@ def test_random_layout_pairs(dtype):
     for seed in range(25):
         rng = random.Random(f"{dtype} {seed}")
         source, target = random_pair(rng, 4, partial=dtype in SUMMABLE)
-        whole = torch.randint(0, 2 if dtype == torch.bool else 40, source.shape)
-        whole = (whole * (1 + 2j) if dtype.is_complex else whole).to(dtype)
+        whole = random_value(source.shape, dtype)
         piece = piece_of(whole, source, gm.rank())
         given = disguised(piece, rng) if seed % 2 else piece.clone()
         with gm.trace() as log:

@@ -12,8 +12,19 @@ from globalmode.boxing import box
 from globalmode.comm import objects
 from globalmode.layouts import Layout
 from globalmode.sbp import broadcast, partial_sum, split
-from tests.boxing.layouts import assembled, piece_of, random_layout, random_pair, random_placement, same_bits
-from tests.boxing.test_executor import OTHERS, SUMMABLE, disguised, everyones
+from tests.boxing.layouts import (
+    OTHERS,
+    SUMMABLE,
+    assembled,
+    disguised,
+    everyones,
+    piece_of,
+    random_layout,
+    random_pair,
+    random_placement,
+    random_value,
+    same_bits,
+)
 from tests.harness import on_ranks
 
 B, P, S0, S1 = broadcast, partial_sum, split(0), split(1)
@@ -30,8 +41,7 @@ def test_values(dtype):
     for seed in range(15):
         rng = random.Random(f"values {dtype} {seed}")
         source, target = random_pair(rng, 4, partial=dtype in SUMMABLE)
-        whole = torch.randint(0, 2 if dtype == torch.bool else 40, source.shape)
-        whole = (whole * (1 + 2j) if dtype.is_complex else whole).to(dtype)
+        whole = random_value(source.shape, dtype)
         piece = piece_of(whole, source, gm.rank())
         tensor = gm.from_local(disguised(piece, rng) if seed % 2 else piece, source.placement, source.sbp)
         result = tensor.to_global(placement=target.placement, sbp=target.sbp)

@@ -206,3 +206,17 @@ def test_a_dataloader_worker_cannot_communicate():
     assert list(loader) == [[True, gm.rank()]]
     assert not world.in_worker()
     assert_recovered()
+
+
+@on_ranks(2)
+def test_muting_holds_for_its_own_thread_only():
+    with agreement.muted():
+        agreement.note(f"a rehearsal on rank {gm.rank()}")
+    agreement.check()
+    elsewhere = agreement.muted()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(elsewhere.__enter__).result()
+        agreement.note(f"rank {gm.rank()}")
+        pool.submit(elsewhere.__exit__, None, None, None).result()
+    with pytest.raises(gm.RankMismatchError):
+        agreement.check()

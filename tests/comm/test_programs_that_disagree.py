@@ -40,6 +40,14 @@ def test_ranks_read_different_tensors_of_one_size_on_different_lines():
 
 
 @on_ranks(2)
+@pytest.mark.parametrize("use", [lambda x: x, lambda x: x + 1], ids=["read", "op"])
+def test_ranks_pick_different_tensors_of_one_size_on_one_line(use):
+    tensors = rows(1), rows(2)
+    with pytest.raises(gm.RankMismatchError):
+        use(tensors[gm.rank()]).tolist()
+
+
+@on_ranks(2)
 def test_ranks_run_different_ops():
     tensor = rows()
     with pytest.raises(gm.RankMismatchError):
