@@ -112,6 +112,11 @@ def _guessed_writer(function: Any, args: Any, kwargs: Any) -> Any:
     return (_everywhere if _target(args, kwargs) is None else _writer)(function, args, kwargs)
 
 
+def _current_figure(function: Any, args: Any, kwargs: Any) -> Any:
+    """A figure keeps some of the tensors that it was given, and reads them when it is drawn."""
+    return _writer(sys.modules["matplotlib.pyplot"].gcf().savefig, args, kwargs)
+
+
 def _path_method(function: Any, args: Any, kwargs: Any) -> Any:
     owner = getattr(function, "__self__", None)
     path, *rest = args if owner is None else (owner, *args)
@@ -138,10 +143,7 @@ def _moved(function: Any, args: Any, kwargs: Any, source: Any, target: Any) -> A
     source, target = files.path_of(source), files.path_of(target)
     result = _plain(function, args, kwargs, target)
     sources = objects.all_gather_object(source) if turns.can_meet() else []
-    if sources:
-        is_leftover = source not in (None, sources[0], target) and sources.index(source) == world.rank()
-    else:
-        is_leftover = source not in (None, target) and watching.is_private(source)
+    is_leftover = source not in (None, target) and watching.is_private(source) and sources.count(source) < 2
     # Ranks that wrote to a temporary name of their own have a copy that nobody moved.
     if is_leftover and os.path.lexists(source):
         with turns.busy():
@@ -246,6 +248,7 @@ _EFFECTS = _table(
     (_recorder, "pandas.ExcelWriter shelve.open sqlite3.connect"),
     (lambda function, args, kwargs: files.FileType(*args, **kwargs), "argparse.FileType"),
     (lambda function, args, kwargs: _ThreadPool(*args, **kwargs), "concurrent.futures.ThreadPoolExecutor"),
+    (_current_figure, "matplotlib.pyplot.savefig"),
     (_hdf5, "h5py.File"),
     (_input, "builtins.input"),
     (_plain, "time.strftime getpass.unix_getpass"),

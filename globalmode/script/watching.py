@@ -28,7 +28,7 @@ _TEMPORARY = ("tempfile.mkstemp", "tempfile.mkdtemp")
 _EVENTS = frozenset({*_PATH_AT, *_COMMAND_AT, *_TEMPORARY})
 # Caches and locks are made to be shared by processes.
 _NOT_OUTPUT = re.compile(
-    r"^/(dev|proc)/|/(__pycache__|\.cache|\.locks|\.triton|torchinductor_[^/]*)(/|$)|\.lock$"
+    r"^/(dev|proc)/|/(__pycache__|\.cache|\.config|\.locks|\.triton|torchinductor_[^/]*)(/|$)|\.lock$"
 )
 _CACHE_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "TORCH_HOME", "XDG_CACHE_HOME", "MPLCONFIGDIR")
 _SELF_SERVING = re.compile(
@@ -39,7 +39,7 @@ _OPT_OUT = re.compile(r"#\s*globalmode:\s*skip")
 _is_watching = _is_reporting = False
 _unsettled: dict[str, list["weakref.ref[Any]"]] = {}
 _temporary: dict[str, bool] = {}
-"""The paths that `tempfile` made in this process, and whether each is for this rank alone."""
+"""The paths that `tempfile` made or that ranks named differently, and whether each is this rank's alone."""
 _reported: set[Source] = set()
 
 
@@ -49,11 +49,11 @@ def start(*, report: bool = False) -> None:
         return
     if report and world.rank() == 0 and not _is_reporting:
         _is_reporting = True
-        turns.on_different_places.append(_report_own_place)
         _torch.before_saving(lambda name: _on_event("open", (name, "w", os.O_WRONLY)))
     if not _is_watching:
         _is_watching = True
         sys.addaudithook(_on_event)
+        turns.on_different_places.append(_on_own_place)
         gc.callbacks.append(turns.on_garbage_collection)
 
 
@@ -101,8 +101,8 @@ def _on_event(event: str, args: tuple[Any, ...]) -> None:
         return
     if event in _TEMPORARY:
         _temporary[os.path.abspath(os.fsdecode(args[0]))] = not turns.is_busy()
-    elif turns.is_busy():
-        return
+    elif turns.is_busy() or (event in ("os.remove", "os.rmdir") and args[1] not in (None, -1)):
+        return  # The second is a step of `rmtree`, which has an event of its own.
     elif event in _COMMAND_AT:
         if _is_reporting:
             _report(f"runs {args[_COMMAND_AT[event]]!r}", sys._getframe(1), only_direct=True)
@@ -123,15 +123,24 @@ def _is_output(event: str, path: str) -> bool:
 
 
 def _report(action: str, frame: FrameType, *, only_direct: bool) -> None:
-    advice = "Wrap the call in globalmode.script.once(...), or mark the line `# globalmode: skip`."
-    _say(frame, f"every rank {action}, as the rewriter did not recognise this write. {advice}", only_direct)
+    message = (
+        f"every rank {action}, as the rewriter did not recognise this write. Convert the project with "
+        "`globalmode rewrite --write` and wrap the call in gms.once(...), or mark it `# globalmode: skip`."
+    )
+    _say(frame, message, only_direct)
 
 
-def _report_own_place(place: Hashable) -> None:
-    if not any(root in repr(place) for root in _temporary):
-        _say(
-            sys._getframe(), f"ranks name different things here, so each acts on its own ({place!r}).", False
-        )
+def _on_own_place(place: Hashable) -> None:
+    """A name made from a process id, say."""
+    words = place if isinstance(place, tuple) else (place,)
+    paths = (path for word in words for path in re.findall(r"/[^\s'\"]+", str(word)))
+    if any(_temporary_root(path) in _temporary for path in paths):
+        return
+    if _is_reporting:
+        message = f"ranks name different things here, so each acts on its own ({place!r})."
+        _say(sys._getframe(), message, only_direct=False)
+    if isinstance(place, str):
+        _temporary[place] = True
 
 
 def _say(frame: FrameType, message: str, only_direct: bool) -> None:

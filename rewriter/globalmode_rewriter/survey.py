@@ -10,6 +10,7 @@ import re
 import tokenize
 import warnings
 from dataclasses import dataclass, field
+from typing import cast
 
 from globalmode_rewriter.result import RewriteError
 
@@ -42,6 +43,7 @@ def survey(source: bytes, file: str) -> Survey:
     text, encoding = _decode(source, file)
     found = Survey(text, encoding, _parse(text, file))
     _collect_names(found, file)
+    _compile(found.tree, file, 0)  # Some errors, such as a stray `nonlocal`, show only now.
     if _OPT_OUT.search(text):
         _collect_opt_outs(found)
     return found
@@ -61,9 +63,13 @@ def _decode(source: bytes, file: str) -> tuple[str, str]:
 def _parse(text: str, file: str) -> ast.Module:
     if "\0" in text:
         raise RewriteError(file, text.count("\n", 0, text.index("\0")) + 1, "the file holds a null byte")
+    return cast(ast.Module, _compile(text, file, ast.PyCF_ONLY_AST))
+
+
+def _compile(source: str | ast.Module, file: str, flags: int) -> object:
     try:
         with warnings.catch_warnings(action="ignore"):
-            return ast.parse(text)
+            return compile(source, "<source>", "exec", flags, dont_inherit=True)
     except SyntaxError as error:
         raise RewriteError(file, error.lineno or 1, f"syntax error: {error.msg}") from None
     except (RecursionError, MemoryError):

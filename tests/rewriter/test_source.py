@@ -96,6 +96,7 @@ def test_nothing_to_convert(source):
     [
         (b"import torch\n\ndef f(:\n", 3, "syntax error"),
         (b"import torch\nif x:\n\ty\n        z\n", 4, "syntax error"),
+        (SCRIPT + b"nonlocal x\n", 3, "syntax error"),
         (b"x = 1\ny = 2\nz = '\xe9'\n", 3, "coding line"),
         (b"# coding: nonsense\n", 1, "unknown encoding"),
         (b"x = 1\n\0", 2, "null byte"),

@@ -161,9 +161,9 @@ def test_writers(tmp_path):
 
 @on_ranks(2)
 def test_pandas_and_matplotlib(tmp_path):
+    import matplotlib.pyplot as plt
     import pandas as pd
     from matplotlib.backends.backend_pdf import PdfPages
-    from matplotlib.figure import Figure
 
     os.chdir(tmp_path)
     frame = pd.DataFrame({"a": [1, 2]})
@@ -171,13 +171,16 @@ def test_pandas_and_matplotlib(tmp_path):
         maybe_once(frame.to_csv)("t.csv", mode="a", header=not os.path.exists("t.csv"), index=False)
     assert Path("t.csv").read_text() == "a\n1\n2\n1\n2\n"
     assert maybe_once(frame.a.rename)("b").name == "b"
-    figure = Figure(figsize=(1, 1))
-    figure.subplots().plot(split()[1][:, 0])
-    maybe_once(figure.savefig)("f.png")
+    plt.switch_backend("agg")
+    figure, x = plt.figure(figsize=(1, 1)), split()[1]
+    plt.plot(x[:, 0])
+    plt.text(x[1, 0], x[4, 0], "read when drawn")
+    once(plt.savefig)("f.png")
     with once(PdfPages)("f.pdf") as pages:
         maybe_once(pages.savefig)(figure)
         maybe_once(figure.savefig)(pages, format="pdf")
         assert pages.get_pagecount() == 2
+    plt.close(figure)
     assert Path("f.png").read_bytes().startswith(b"\x89PNG") and b"%%EOF" in Path("f.pdf").read_bytes()
 
 
@@ -377,6 +380,22 @@ def test_saving_through_a_temporary_file_of_each_ranks_own(tmp_path, move):
         assert torch.equal(torch.load(file), whole)
     once(move)(file.name, tmp_path / "x.pt")
     assert os.listdir(tmp_path) == ["x.pt"] and torch.equal(torch.load(tmp_path / "x.pt"), whole)
+
+
+@on_ranks(2)
+def test_saving_through_a_name_with_the_process_id(tmp_path):
+    own = tmp_path / f"x.{os.getpid()}"
+    once(torch.save)(3, own)
+    maybe_once(own.replace)(tmp_path / "x.pt")
+    assert os.listdir(tmp_path) == ["x.pt"] and torch.load(tmp_path / "x.pt") == 3
+
+
+@on_ranks(2)
+def test_a_move_removes_only_what_is_temporary(tmp_path):
+    own = tmp_path / f"result{gm.rank()}"
+    own.write_text("made by hand")
+    once(os.rename)(own, tmp_path / "first")
+    assert sorted(os.listdir(tmp_path)) == ["first", "result1"]
 
 
 @on_ranks(2)
