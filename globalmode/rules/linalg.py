@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from globalmode.rules.factors import aligned, names, whole
+from globalmode.rules.factors import aligned, broadcast_to, names, tensors, whole
 from globalmode.rules.rule import WHOLE, Rule
 from globalmode.rules.table import rule_for
 
@@ -67,6 +67,12 @@ def svd(x: Tensor, full: bool, vectors: bool, **_: Any) -> Rule:
 @rule_for("linalg_qr")
 def qr(x: Tensor, mode: str) -> Rule:
     return _parts(x, (2, mode != "r"), (2, True))
+
+
+@rule_for("linalg_pinv.atol_rtol_tensor")
+def pinv(x: Tensor, *, atol: Tensor | None, rtol: Tensor | None, **_: Any) -> Rule:
+    dims = names(x.ndim, whole=[-2, -1])
+    return Rule(([dims, *(broadcast_to(limit, dims[:-2]) for limit in tensors(atol, rtol))], [dims]))
 
 
 @rule_for("lu_unpack")

@@ -31,6 +31,16 @@ def lstm_cell_backward(*args: Any) -> Rule:
     return Rule(([ROWS] * len(tensors(*args)), [ROWS] * 2 + [[WHOLE]] * args[-1]), sums="n")
 
 
+@rule_for("_thnn_fused_gru_cell")
+def gru_cell(input_gates: Tensor, hidden_gates: Tensor, hidden: Tensor, *biases: Tensor | None) -> Rule:
+    return Rule(([ROWS] * 3 + [whole(bias) for bias in tensors(*biases)], [ROWS] * 2))
+
+
+@rule_for("_thnn_fused_gru_cell_backward")
+def gru_cell_backward(grad: Tensor, workspace: Tensor, has_bias: bool) -> Rule:
+    return Rule(([ROWS] * 2, [ROWS] * 3 + [[WHOLE]] * 2 * has_bias), sums="n")
+
+
 @rule_for("_cudnn_rnn")
 def cudnn(
     x: Tensor, weights: Sequence[Tensor], stride: int, flat: Tensor | None, hx: Tensor, cx: Any, *rest: Any

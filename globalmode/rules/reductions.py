@@ -74,8 +74,8 @@ def two_results(x: Tensor, dim: Dim = None, keepdim: bool = False, **_: Any) -> 
     return reduction(x, dim, keepdim, results=2)
 
 
-@rule_for("linalg_vector_norm")
-def norm(x: Tensor, order: float, dim: Dim, keepdim: bool, **_: Any) -> Rule:
+@rule_for("linalg_vector_norm norm.ScalarOpt_dim norm.ScalarOpt_dim_dtype")
+def norm(x: Tensor, order: float | None, dim: Dim, keepdim: bool, **_: Any) -> Rule:
     return reduction(x, dim, keepdim)
 
 

@@ -77,6 +77,7 @@ def scatters():
 def products():
     a, b = randn(5, 8), randn(8, 4)
     aten._addmm_activation(randn(4), a, b)
+    aten.norm.ScalarOpt_dim(a, None, [1]), aten.norm.ScalarOpt_dim_dtype(a, 1, [0], True, dtype=torch.float64)
     aten._int_mm((a * 9).char(), (b * 9).char())
     aten._weight_int8pack_mm(randn(5, 32), (randn(4, 32) * 9).char(), randn(4))
     backward(torch.conv_tbc(randn(6, 3, 4), randn(3, 4, 5), randn(5), 1))

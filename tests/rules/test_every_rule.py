@@ -17,6 +17,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 # These reduce every dimension, so their rules allow no split.
 UNSPLITTABLE = {getattr(aten, name).default for name in ("all", "any", "max", "mean", "min", "prod")}
+# These have neither a CPU kernel nor a meta one.
+CUDA_ONLY = {aten._thnn_fused_gru_cell.default, aten._thnn_fused_gru_cell_backward.default}
 
 
 @pytest.fixture(scope="module")
@@ -33,9 +35,20 @@ def test_every_rule_matches_pytorch(calls):
         except Exception as error:
             failures.setdefault(call.op, f"{call}\n  {rule}\n  {error!r}")
     assert not failures, "\n".join(failures.values())
-    declared = {op for op in RULES if op.namespace == "aten"}
+    declared = {op for op in RULES if op.namespace == "aten"} - CUDA_ONLY
     assert [op for op in declared - UNSPLITTABLE if not splits[op]] == [], "rules with no sample that splits"
     assert len(splits.keys() - declared) > 200, "ops tagged pointwise were not checked"
+
+
+def test_the_fused_gru_cell_has_the_rule_of_torchs_own_backward_formula():
+    """That formula takes the gates where the kernel takes its workspace; both have a row for each sample."""
+    gates, hidden, bias = torch.randn(5, 6), torch.randn(5, 2), torch.randn(6)
+    forward = Call.of(aten._thnn_fused_gru_cell.default, gates, -gates, hidden, bias, -bias).rule()
+    backward = Call.of(aten._thnn_fused_gru_cell_backward.default, hidden, torch.randn(5, 10), True).rule()
+    formula = Call.of(
+        aten._thnn_differentiable_gru_cell_backward.default, -hidden, gates, -gates, hidden, bias, -bias
+    )
+    assert check(formula, Rule(([backward.inputs[0], *forward.inputs], backward.outputs), sums=backward.sums))
 
 
 def test_flops_match_torchs_counter(calls):

@@ -116,9 +116,16 @@ def logsumexp(x: Tensor, dim: Sequence[int], keepdim: bool) -> Any:
     return _twice(x.to(accumulator(x.dtype)), dims, keepdim, torch.logsumexp).to(x.dtype)
 
 
-@decomposes("linalg_vector_norm")
-def norm(x: Tensor, order: float, dim: Dim, keepdim: bool, *, dtype: torch.dtype | None) -> Any:
-    dims, dtype = _cut_dims(x, dim), dtype or x.dtype
+@decomposes("linalg_vector_norm norm.Scalar norm.ScalarOpt_dtype norm.ScalarOpt_dim norm.ScalarOpt_dim_dtype")
+def norm(
+    x: Tensor,
+    order: float | None,
+    dim: Dim = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+) -> Any:
+    dims, dtype, order = _cut_dims(x, dim), dtype or x.dtype, 2 if order is None else order
     is_valid = _is_inexact(x.dtype) and dtype.is_complex == x.is_complex()
     if not dims or not is_valid or torch.promote_types(x.dtype, dtype) != dtype:
         return NotImplemented
@@ -128,6 +135,11 @@ def norm(x: Tensor, order: float, dim: Dim, keepdim: bool, *, dtype: torch.dtype
     )
     # The 0-norm is a count, and counts add.
     return vector_norm(parts, order or 1, dims, keepdim).to(dtype.to_real())
+
+
+@decomposes("dist")
+def distance(x: Tensor, other: Tensor, order: float) -> Any:
+    return aten.norm.Scalar(x - other, order)
 
 
 def moments(
