@@ -3,6 +3,7 @@
 import dataclasses
 import importlib.util
 import logging
+import operator
 import sys
 from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -545,6 +546,10 @@ def ahead_of_time(
 
     def partition(joint: Any, *args: Any, **kwargs: Any) -> Any:
         inspect(joint)
+        for node in joint.graph.nodes:  # under checkpointing, keep a draw instead of rewinding a generator
+            if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+                for kept in node, *(user for user in node.users if user.target is operator.getitem):
+                    kept.meta.pop("recompute", None)
         return aot.default_partition(joint, *args, **kwargs)
 
     def run(graph: Any, is_backward: bool) -> Any:
@@ -577,13 +582,15 @@ def _as_tangent(grad: Any, *_: Any) -> Any:
     return grad if graph in _own_graphs else grad._plain_copy().detach()
 
 
-def record_graph(function: Callable[..., Any], fakes: Callable[[], list[torch.Tensor]]) -> Any:
+def record_graph(
+    function: Callable[..., Any], fakes: Callable[[], list[torch.Tensor]], replacements: dict[Any, Any]
+) -> Any:
     """The aten ops that `function` runs on fake tensors, as a graph."""
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    mode = torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True)
+    mode = torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
     with torch._guards.tracing(None), torch.inference_mode(False), torch.no_grad(), mode:
-        return make_fx(function)(*fakes())
+        return make_fx(function, replacements)(*fakes())
 
 
 @contextmanager

@@ -103,9 +103,10 @@ class Captured:
             )
             return _Variant()
         try:
-            variant = self._traced(args, block, marks_moves=True)
-            if variant.hides_an_alias:
-                variant = self._traced(args, block, marks_moves=False)
+            with _torch.untraced():
+                variant = self._traced(args, block, marks_moves=True)
+                if variant.hides_an_alias:
+                    variant = self._traced(args, block, marks_moves=False)
         except Exception as error:
             self._warn(summary(error))
             variant = _Variant()

@@ -99,6 +99,16 @@ class Evaluator(fx.Interpreter):
         return target(*args, **kwargs)
 
 
+def _batch_statistics(x: Tensor, running_mean: Tensor | None, running_var: Tensor | None, _: float) -> Any:
+    if running_mean is not None or running_var is not None:
+        return NotImplemented
+    return torch.var_mean(x, [0, *range(2, x.ndim)], correction=0)[::-1]
+
+
+# Ops that the dispatch runs on pieces, and that backends do not know.
+_REPLACEMENTS = {aten.batch_norm_update_stats.default: _batch_statistics}
+
+
 def lower(graph: fx.GraphModule, block: Block, inputs: Sequence[Any]) -> Lowered:
     """`inputs` are real, and own their memory if they are global. Only their forms count."""
     lowered = Lowered()
@@ -130,7 +140,7 @@ def lower(graph: fx.GraphModule, block: Block, inputs: Sequence[Any]) -> Lowered
         return [chain.token, *_describe(results, values, lowered)]
 
     with agreement.muted(), _listening(lowered):
-        lowered.graph = _torch.record_graph(on_pieces, fakes)
+        lowered.graph = _torch.record_graph(on_pieces, fakes, _REPLACEMENTS)
     _return_draws(lowered)
     lowered.graph.graph.eliminate_dead_code()
     lowered.reads_offsets = not views.without_strides(lowered.graph.graph)

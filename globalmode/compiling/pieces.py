@@ -42,8 +42,10 @@ class Piecewise:
                 v._part.form if type(v) is GlobalTensor else v.stride() if isinstance(v, Tensor) else v
                 for v in inputs
             )
-            program = self.programs.get(key) or self.programs.setdefault(key, self._program(inputs))
-            return program(inputs)
+            if key not in self.programs:
+                with _torch.untraced():
+                    self.programs[key] = self._program(inputs)
+            return self.programs[key](inputs)
 
     def _program(self, inputs: list[Any]) -> Program:
         forms = sorted(str(value._part.form) for value in inputs if isinstance(value, GlobalTensor))

@@ -22,9 +22,6 @@ Steps = list[tuple[Any, ...]]
 
 def without_strides(graph: fx.Graph) -> bool:
     """Rewrite the graph, and return whether no op is left that depends on where a tensor lies in memory."""
-    for node in graph.find_nodes(op="call_function", target=aten.detach.default):
-        node.replace_all_uses_with(node.args[0])  # nothing here needs a gradient
-        graph.erase_node(node)
     for op in aten.view.default, aten._unsafe_view.default:
         for node in graph.find_nodes(op="call_function", target=op):
             node.target = aten.reshape.default

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -245,3 +246,5 @@ def guard_data_assignment() -> None:
     """
     if "data" not in vars(torch.Tensor):
         torch.Tensor.data = property(_torch.data_property.__get__, _set_data)  # type: ignore[assignment]
+        # The compiler too must learn of global tensors now. By name, as that layer builds on this one.
+        _torch.when_compiler_loads(lambda: import_module("globalmode.compiling.frontend").install())
