@@ -103,11 +103,21 @@ def _option(rule: Rule, forms: Sequence[Form], axis: int, written: Sequence[int]
             return None
     if rule.batch in factors:
         return rule.batch
+    # Results lead with the batch. Losing it to spare a smaller operand a move would cost more later.
+    lead = rule.outputs[0][0] if rule.outputs and rule.outputs[0] else WHOLE
+    if lead in factors and _bytes_moved(rule, forms, states, lead) < _result_bytes(rule, forms):
+        return lead
     return min(factors, key=lambda name: _bytes_moved(rule, forms, states, name), default=None)
 
 
 def _size(rule: Rule, forms: Sequence[Form], name: str) -> int:
     return next((form.shape[dims.index(name)] for dims, form in zip(rule.inputs, forms) if name in dims), 0)
+
+
+def _result_bytes(rule: Rule, forms: Sequence[Form]) -> int:
+    """At least this much, going by the first result's factors."""
+    sizes = [_size(rule, forms, name) for name in rule.outputs[0] if name != WHOLE]
+    return math.prod(sizes) * max(form.dtype.itemsize for form in forms)
 
 
 def _bytes_moved(rule: Rule, forms: Sequence[Form], states: Sequence[Sbp], name: str) -> int:

@@ -143,14 +143,15 @@ def main():
     outcomes = {}
     for name, outcome in survey(args.samples, backward=args.backward, names=args.names):
         outcomes[name] = outcome
-        for kind, cases in [("wrong", outcome.wrong), ("raised", outcome.raised)]:
-            if cases:
-                print(f"{kind} in {len(cases)} of {outcome.cases}: {cases[0]}")
+        for kind, failures in [("wrong", outcome.wrong), ("raised", outcome.raised)]:
+            if failures:
+                print(f"{kind} in {len(failures)} of {outcome.cases}: {failures[0]}")
         if outcome.fallbacks:
             print(f"fallback in {name}: {' '.join(sorted(outcome.fallbacks))}")
     right = [outcome for outcome in outcomes.values() if outcome.is_right]
+    cases = sum(outcome.cases for outcome in outcomes.values())
     print(
-        f"{len(outcomes)} ops, {sum(outcome.cases for outcome in outcomes.values())} cases: {len(right)} right, "
+        f"{len(outcomes)} ops, {cases} cases: {len(right)} right, "
         f"{sum(not outcome.fallbacks for outcome in right)} of them with no fallback, "
         f"{sum(bool(outcome.wrong) for outcome in outcomes.values())} wrong"
     )

@@ -93,6 +93,13 @@ def test_rows_stay_where_they_are(name):
 
 
 @on_ranks(2)
+@pytest.mark.parametrize("name", ["one_per_row", "several_per_row", "token_mask"])
+def test_gradients_stay_where_they_are(name):
+    _, log = compare(lambda x: LOCAL[name](x).sin(), [torch.randn(41, 4, 3)], [ROWS])
+    assert all(collective.bytes_sent <= 8 for collective in log.collectives), str(log)
+
+
+@on_ranks(2)
 def test_results_keep_one_process_strides():
     x = torch.randn(4, 3, 5, 6).contiguous(memory_format=torch.channels_last)
     for subscript in (tensor([0, 1, 3]), tensor([3, 0, 1]), tensor([True, False, True, True])):

@@ -25,6 +25,14 @@ def test_a_number_is_added_to_a_partial_sum_once():
     assert total.item() == 55
 
 
+@on_ranks(2)
+def test_an_outer_product_of_split_vectors_keeps_the_batch():
+    steps, frequencies = spread(arange(3.0), sbp.split(0)), spread(arange(8.0), sbp.split(0))
+    table = steps[:, None] * frequencies[None]
+    assert table.sbp == (sbp.split(0),)
+    assert torch.equal(gm.gather(table), arange(3.0).outer(arange(8.0)))
+
+
 @on_ranks(4)
 def test_views_across_the_cuts():
     x = arange(96.0).view(12, 8)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from globalmode import _torch
 from globalmode.dispatch.decompositions.pieces import (
     Rows,
     are_dense,
@@ -80,7 +81,7 @@ def _positions(index: Tensor, size: int) -> Tensor | None:
 
 
 def _by_index(x: Tensor, indices: Indices) -> _Picks | None:
-    """None unless the index into the split dimension varies along one dimension, in the order of the ranks."""
+    """None unless the index into the split dimension varies along one dimension, in the ranks' order."""
     dim = _indexed_cut(x, indices)
     if dim is None:
         return None
@@ -208,27 +209,45 @@ def index_select(x: Tensor, dim: int, positions: Tensor) -> Any:
     return result if result is NotImplemented else result.contiguous()
 
 
-@decomposes("index_put_.default _index_put_impl_")
-def index_put_(x: Tensor, indices: Indices, values: Tensor, accumulate: bool, *_: Any) -> Any:
-    if (
-        not isinstance(x, GlobalTensor)
-        or not is_cut(x)
-        or x.global_layout.is_partial
-        or not are_dense(values)
-    ):
-        return NotImplemented
-    picks = _picks(x, indices) if values.dtype == x.dtype else None
-    if picks is None or x._part.form.sharding != picks.source.sharding(x.shape, picks.dim):
-        return NotImplemented
+def _targets(x: Tensor, indices: Indices, values: Tensor) -> _Picks | None:
+    """The picks that `x[indices] = values` writes to, if the values fit them."""
+    picks = _picks(x, indices) if are_dense(values) and values.dtype == x.dtype else None
+    if picks is None or values.ndim > len(picks.shape):
+        return None
     sizes = zip(reversed(values.shape), reversed(picks.shape))
-    if values.ndim > len(picks.shape) or any(size not in (1, needed) for size, needed in sizes):
-        return NotImplemented
+    return picks if all(size in (1, needed) for size, needed in sizes) else None
+
+
+def _put(piece: Tensor, picks: _Picks, values: Tensor, accumulate: bool) -> Tensor:
     own = picks.result.piece(values, picks.result_dim - len(picks.shape) + values.ndim)
-    piece = x._part.read()
     if picks.result:
         aten.index_put_.default(piece, picks.indices, own, accumulate)
+    return piece
+
+
+@decomposes("index_put_.default _index_put_impl_")
+def index_put_(x: Tensor, indices: Indices, values: Tensor, accumulate: bool, *_: Any) -> Any:
+    if not isinstance(x, GlobalTensor) or not is_cut(x) or x.global_layout.is_partial:
+        return NotImplemented
+    picks = _targets(x, indices, values)
+    if picks is None or x._part.form.sharding != picks.source.sharding(x.shape, picks.dim):
+        return NotImplemented
+    _put(x._part.read(), picks, values, accumulate)
     x._part.written()
     return x
+
+
+@decomposes("index_put.default")
+def index_gradient(x: Tensor, indices: Indices, values: Tensor, accumulate: bool) -> Any:
+    """A subscript's gradient goes back to the ranks that the picks came from.
+
+    Elsewhere `index_put` follows the rule of the scatter family, whose indexed dimension is whole.
+    """
+    picks = _targets(x, indices, values) if _torch.in_backward() else None
+    if picks is None:
+        return NotImplemented
+    piece = _put(picks.source.piece(x, picks.dim).clone(), picks, values, accumulate)
+    return assembled(piece if picks.source else None, picks.source.sharding(x.shape, picks.dim), x.dtype)
 
 
 @decomposes("nonzero")
@@ -255,11 +274,14 @@ def masked_select(x: Tensor, mask: Tensor) -> Any:
 @decomposes("masked_scatter")
 def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Any:
     """Multimodal models put image features among their tokens this way."""
-    if not is_cut(x) or mask.dtype != torch.bool or source.dtype != x.dtype:
+    if mask.dtype != torch.bool or source.dtype != x.dtype:
         return NotImplemented
-    if torch.broadcast_shapes(x.shape, mask.shape) != x.shape:
+    if not x.numel() or torch.broadcast_shapes(x.shape, mask.shape) != x.shape:
         return NotImplemented
-    rows, mask = Rows.of(x, 0), mask.expand(x.shape)
+    mask = mask.expand(x.shape)
+    if not (is_cut(x) or is_cut(mask)):
+        return NotImplemented
+    rows = Rows.of(x if is_cut(x) else mask, 0)
     piece, own_mask = rows.piece(x, 0), rows.piece(mask, 0)
     taken = _counted(rows, mask, own_mask)
     if taken.size > source.numel():

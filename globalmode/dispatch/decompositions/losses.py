@@ -14,7 +14,7 @@ from globalmode.rules.losses import MEAN, NONE, SUM
 
 
 def _with_reduction(op: Op, args: Any, reduction: int) -> list[Any] | None:
-    """The arguments with another reduction in place of the mean, or None if this is no mean of split terms."""
+    """The arguments with another reduction in place of the mean; None unless it is a mean of split terms."""
     at = [argument.name for argument in _torch.schema(op).arguments].index("reduction")
     if args[at] != MEAN or not any(map(is_cut, tensors(*args))):
         return None

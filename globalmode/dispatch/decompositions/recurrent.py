@@ -26,10 +26,11 @@ def _samples(*candidates: tuple[Tensor | None, int]) -> Rows | None:
 
 def _pieces(rows: Rows, args: Sequence[Any], dims: dict[int, int]) -> list[Any]:
     """This rank's arguments, given the batch dimension of those that have one, by position."""
-    return [
-        replaced(value, lambda x, dim=dims.get(at): rows.piece(x, dim).contiguous())  # type: ignore[misc]
-        for at, value in enumerate(args)
-    ]
+
+    def piece(value: Any, dim: int | None) -> Any:
+        return replaced(value, lambda x: rows.piece(x, dim).contiguous())
+
+    return [piece(value, dims.get(at)) for at, value in enumerate(args)]
 
 
 def _like(
