@@ -7,7 +7,7 @@ import operator
 import sys
 from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cache, reduce, wraps
+from functools import cache, partial, reduce, wraps
 from typing import Any, TypeAlias
 
 import torch
@@ -372,7 +372,7 @@ def hide_from_compiler(paths: Sequence[str], entries: Sequence[Any]) -> None:
         frames.set_code_exec_strategy(function.__code__, frames.FrameExecStrategy(skip, skip))
 
 
-def compile_as_plain(cls: type, stand_in: Callable[[Any], torch.Tensor]) -> None:
+def compile_as_plain(cls: type[torch.Tensor], stand_in: Callable[[Any], torch.Tensor]) -> None:
     """Have the compiler trace a subclass as a plain tensor with the geometry of its meta `stand_in`."""
     builder: Any = _dynamo("variables.builder")
     describer: Any = torch._subclasses.meta_utils.MetaTensorDescriber
@@ -383,7 +383,7 @@ def compile_as_plain(cls: type, stand_in: Callable[[Any], torch.Tensor]) -> None
     )
 
     def describe_whole(self: Any, t: Any, **options: Any) -> Any:
-        if type(t) is not cls:
+        if not isinstance(t, cls):
             return describe(self, t, **options)
         with no_torch_function(), untraced():
             grad = t.grad if t.is_leaf else None
@@ -507,6 +507,13 @@ def is_boxed_number(node: Any) -> bool:
 
 def is_higher_order(target: object) -> bool:
     return isinstance(target, torch._ops.HigherOrderOperator)
+
+
+def serve_higher_order(cls: type, names: Container[str], rule: Callable[..., Any]) -> None:
+    """Have these higher-order ops call `rule(op, *args, **kwargs)` when they meet a tensor subclass."""
+    for name, op in torch._ops._higher_order_ops.items():
+        if name in names and cls not in op.python_key_table:
+            op.py_impl(cls)(partial(rule, op))
 
 
 def is_about_values(error: Exception) -> bool:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from globalmode import _torch
+from globalmode.comm import tracing
 from globalmode.compiling import markers
 from globalmode.compiling.lowering import Unsupported, draws_in
 from globalmode.compiling.pieces import Piecewise, summary
@@ -16,6 +17,21 @@ from globalmode.dispatch import GlobalTensor
 from globalmode.dispatch.arguments import operands
 from globalmode.mode.block import DISABLED, Block, current_global_mode
 from globalmode.tensor import strides
+
+# Higher-order ops that write to nothing.
+_CONTROL_FLOW = """
+    cond while_loop while_loop_stack_output scan associative_scan map_impl
+    flex_attention flex_attention_backward
+"""
+
+
+def _on_wholes(op: Any, *args: Any, **kwargs: Any) -> Any:
+    tracing.record_fallback(op.__name__)
+    with _torch.no_torch_function():
+        args, kwargs = _torch.tree_map(
+            lambda value: value._whole() if isinstance(value, GlobalTensor) else value, (args, kwargs)
+        )
+        return op(*args, **kwargs)
 
 
 @dataclass
@@ -70,6 +86,7 @@ class Captured:
         ]
         self.variants: dict[tuple[Any, ...], _Variant] = {}
         self.has_warned = False
+        _torch.serve_higher_order(GlobalTensor, _CONTROL_FLOW.split(), _on_wholes)
 
     def __call__(self, *args: Any) -> Any:
         if not self.is_op_by_op:

@@ -20,6 +20,7 @@ from globalmode.comm.source import caller
 from globalmode.compiling import boxes, markers, views
 from globalmode.dispatch import GlobalTensor
 from globalmode.dispatch.arguments import name_of, operands
+from globalmode.dispatch.steps import decide
 from globalmode.dispatch.whole import run_whole
 from globalmode.mode.block import Block
 from globalmode.tensor.base import wrap
@@ -59,12 +60,12 @@ class Lowered:
 
 
 class Evaluator(fx.Interpreter):
-    """Runs a functional graph on plain and global tensors."""
+    """Runs a functional graph on plain and global tensors: real ones, or fake ones if given a chain."""
 
-    def __init__(self, graph: fx.GraphModule, block: Block) -> None:
+    def __init__(self, graph: fx.GraphModule, block: Block, chain: boxes.Chain | None = None) -> None:
         super().__init__(graph)
         self.extra_traceback = False
-        self.block = block
+        self.block, self.chain = block, chain
         self.is_shared = False
         self.sources: dict[fx.Node, dict[fx.Node, None]] = {}  # the inputs behind each plain value
         self.met: dict[fx.Node, None] = {}
@@ -96,7 +97,18 @@ class Evaluator(fx.Interpreter):
             return *aten.native_batch_norm.default(*args[:3], *statistics, *args[5:]), *statistics
         if target is aten.multinomial.default:  # a backend would draw the parts of our own method its way
             return run_whole(target, args, kwargs)
-        return target(*args, **kwargs)
+        if self.chain is None:
+            return target(*args, **kwargs)
+        token = self.chain.token
+        try:
+            return target(*args, **kwargs)
+        except Exception as error:
+            if not _torch.is_about_values(error):
+                raise
+        # A decomposition wanted to look at values, such as indices. Drop its collectives and do without it.
+        self.chain.token = token
+        step, tensors = decide(target, args, kwargs)
+        return step.run(target, args, kwargs, tensors)
 
 
 def _batch_statistics(x: Tensor, running_mean: Tensor | None, running_var: Tensor | None, _: float) -> Any:
@@ -131,8 +143,8 @@ def lower(graph: fx.GraphModule, block: Block, inputs: Sequence[Any]) -> Lowered
         stream = iter(pieces)
         held = [next(stream) if flag else value for flag, value in zip(is_tensor, inputs)]
         values = [piece if form is None else wrap(piece, form) for piece, form in zip(held, forms)]
-        evaluator = Evaluator(graph, block)
         with boxes.recording(token) as chain:
+            evaluator = Evaluator(graph, block, chain)
             results = evaluator.run(*values, enable_io_processing=False)
         positions = {node: i for i, node in enumerate(graph.graph.find_nodes(op="placeholder"))}
         lowered.compared = [positions[node] for node in evaluator.met if is_tensor[positions[node]]]

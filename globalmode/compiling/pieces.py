@@ -60,12 +60,12 @@ class Piecewise:
         return lambda inputs: self._run(text, lowered, compiled, inputs)
 
     def _op_by_op(self, text: str, inputs: list[Any]) -> list[Any]:
-        self._agree(text, inputs)
+        self._agree(text, inputs, range(len(inputs)))
         return list(Evaluator(self.graph, self.block).run(*inputs, enable_io_processing=False))
 
     def _run(self, text: str, lowered: Lowered, compiled: Callable[..., Any], inputs: list[Any]) -> list[Any]:
         if lowered.is_shared:
-            self._agree(text, [inputs[position] for position in lowered.compared])
+            self._agree(text, inputs, lowered.compared)
         if tracing.listeners:
             report(lowered)
         _, *results = compiled(*_pieces(inputs, lowered))
@@ -81,9 +81,11 @@ class Piecewise:
             for output in lowered.outputs
         ]
 
-    def _agree(self, text: str, read: Sequence[Any]) -> None:
+    def _agree(self, text: str, inputs: Sequence[Any], compared: Sequence[int]) -> None:
         agreement.note(text)
-        for value in () if self.is_backward else read:
+        agreement.fold(sum(value._part.stamp for value in inputs if type(value) is GlobalTensor))
+        for position in () if self.is_backward else compared:
+            value = inputs[position]
             is_plain = isinstance(value, Tensor) and type(value) is not GlobalTensor
             if is_plain and getattr(value.untyped_storage(), MARK, None) is not True:
                 compare_once(value)

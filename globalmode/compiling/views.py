@@ -60,7 +60,7 @@ def as_steps(base: Tensor, shape: Sequence[int], stride: Sequence[int], offset: 
         return None
 
     steps: Steps = []
-    in_memory = sorted(range(base.ndim), key=lambda dim: -base.stride(dim))
+    in_memory = sorted(range(base.ndim), key=lambda dim: -base.stride()[dim])
     if not base.is_contiguous():
         steps.append((aten.permute.default, in_memory))
     if sizes != grid:

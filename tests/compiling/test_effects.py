@@ -164,3 +164,20 @@ def test_any_cuda_device_is_the_cpu_when_asked():
     with pytest.MonkeyPatch.context() as patch, all_compiled(), block("auto"):
         patch.setenv("GLOBALMODE_DEVICE", "cpu")
         same(compiled(function)(torch.ones(3)), torch.full([3], 4.0, dtype=torch.float64))
+
+
+class Branching(nn.Linear):
+    def forward(self, x):
+        y = super().forward(x)
+        return torch.cond(y.sum() > 0, torch.sin, torch.cos, (y,))
+
+
+@on_ranks(2)
+def test_control_flow_runs_op_by_op():
+    module, x = Branching(3, 3), torch.randn(5, 3)
+    expected = module(x)
+    gradient = torch.autograd.grad(expected.sum(), module.weight)[0]
+    with pytest.warns(UserWarning, match="op by op.*cond"):
+        result = compiled(module)(spread(x))
+    (result * spread(torch.ones(5, 3))).sum().backward()
+    same((result, module.weight.grad), (expected, gradient))

@@ -171,3 +171,29 @@ def test_a_placement_that_leaves_a_rank_out():
         "outside",
         cut=lambda x: gm.to_global(x, gm.placement("cpu", [2, 0]), sbp.split(0)),
     )
+
+
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return x @ weight
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, weight = ctx.saved_tensors
+        return grad @ weight.t(), x.t() @ grad
+
+
+class Mixing(nn.Linear):
+    """Mixes its rows in many ways."""
+
+    def forward(self, x):
+        y = Product.apply(super().forward(x), self.weight)
+        picked = y[torch.arange(5).flip(0)] + y[0] + y.diagonal().sum() + y[:, ::5].sum(1, keepdim=True)
+        return picked + y.softmax(0) + y.var(0) + (y @ y.t())[:, :1] + torch.multinomial(x.abs(), 1)
+
+
+@on_ranks(2)
+def test_rows_that_meet():
+    check_training(Mixing(6, 6), [torch.randn(5, 6)], "auto")
