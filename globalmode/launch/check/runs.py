@@ -57,8 +57,10 @@ class Runs:
 
     def at_home(self, text: str) -> str:
         """The text with the sandbox's paths turned back into the user's."""
-        root = str(self.work / "root")
-        return text.replace(f"{root}{self._folders[0]}{os.sep}", "").replace(root, "")
+        root, home = str(self.work / "root"), os.path.join(self._folders[0], "")
+        for spelling in (root, root.removeprefix(home)):  # the sandbox may lie in the working folder
+            text = text.replace(spelling + home, "").replace(spelling, "")
+        return text
 
 
 def differences(one: Outputs, many: Outputs, comparer: Comparer) -> dict[str, str]:
