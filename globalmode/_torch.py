@@ -132,6 +132,19 @@ def set_bits(tensor: torch.Tensor, bits: tuple[bool, bool]) -> torch.Tensor:
     return tensor
 
 
+_set_excluded = torch._C._dispatch_tls_set_dispatch_key_excluded
+_CONJUGATE, _NEGATIVE = torch.DispatchKey.Conjugate, torch.DispatchKey.Negative
+
+
+def heed_bits() -> None:
+    """Inside `__torch_dispatch__`, have ops honour lazy conjugation and negation again until it returns.
+
+    torch turns both off there, so a kernel that calls `.conj()` itself would be silently wrong.
+    """
+    _set_excluded(_CONJUGATE, False)
+    _set_excluded(_NEGATIVE, False)
+
+
 def version(tensor: torch.Tensor) -> int | None:
     """How often the tensor's memory was written, if torch counts."""
     return None if tensor.is_inference() else tensor._version
@@ -207,6 +220,11 @@ def is_op(value: object) -> bool:
 def is_fake(tensor: torch.Tensor) -> bool:
     """Whether this is one of the stand-ins that torch.compile traces with."""
     return torch._subclasses.fake_tensor.is_fake(tensor)
+
+
+def is_tracing_for_compiler() -> bool:
+    """Whether torch.compile or torch.export is at work, also in the stages after bytecode tracing."""
+    return torch._guards.TracingContext.try_get() is not None
 
 
 def reads_value(op: Op) -> bool:

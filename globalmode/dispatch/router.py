@@ -23,6 +23,7 @@ _handlers: dict[Op, Handler] = {}
 
 
 def torch_dispatch(cls: type, op: Op, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
+    _torch.heed_bits()
     with _torch.no_torch_function():
         if op in gradients.STORING_OPS and _torch.in_backward():
             leaf = gradients.leaf_being_served(sys._getframe().f_back)

@@ -33,6 +33,13 @@ def test_an_outer_product_of_split_vectors_keeps_the_batch():
     assert torch.equal(gm.gather(table), arange(3.0).outer(arange(8.0)))
 
 
+@on_ranks(2)
+def test_a_kernel_that_conjugates_lazily_inside():
+    x = torch.randn(3, 4, 4, dtype=torch.complex128)
+    for layout in (sbp.split(0), sbp.split(1), sbp.broadcast):
+        torch.testing.assert_close(gm.gather(torch.linalg.pinv(spread(x, layout))), torch.linalg.pinv(x))
+
+
 @on_ranks(4)
 def test_views_across_the_cuts():
     x = arange(96.0).view(12, 8)
