@@ -113,6 +113,7 @@ class Backend:
         return contextlib.nullcontext()
 
     def get_amp_supported_dtype(self):
+        """Only so that autocast can be turned off: the device has no autocast kernels."""
         return [torch.float16, torch.bfloat16]
 
     def is_current_stream_capturing(self):
@@ -261,12 +262,15 @@ def _run(op, *args, **kwargs):
 
         aliases = {id(tensor): on_host(tensor) for tensor in tensors}
         host_args, host_kwargs = tree_map_only(torch.Tensor, lambda t: aliases[id(t)], (args, kwargs))
+        # A number that torch had wrapped in a tensor arrives bare, which only another overload takes.
+        types = [str(argument.type) for argument in op._schema.arguments]
+        has_number = any(t == "Tensor" and isinstance(arg, int | float) for t, arg in zip(types, args))
         if host_kwargs.get("device") is not None:
             host_kwargs["device"] = torch.device("cpu")
         with (
             _own_random_stream() if torch.Tag.nondeterministic_seeded in op.tags else contextlib.nullcontext()
         ):
-            result = op(*host_args, **host_kwargs)
+            result = (op.overloadpacket if has_number else op)(*host_args, **host_kwargs)
 
         originals = {id(aliases[id(tensor)]): tensor for tensor in tensors}
         for tensor in tensors:

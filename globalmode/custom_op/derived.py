@@ -10,6 +10,7 @@ from globalmode._torch import (
     TorchDispatchMode,
     autograd_restored,
     is_fake,
+    is_tracing_for_compiler,
     reads_value,
     tree_flatten,
     tree_map,
@@ -28,7 +29,7 @@ def fake_from(body: Body, op: str) -> Body:
 
     def fake(*args: Any, **kwargs: Any) -> Any:
         try:
-            if not any(map(is_fake, tensors_in(args))):
+            if not is_tracing_for_compiler():
                 return body(*args, **kwargs)
             # torch.compile has no real result to fall back on, so a body that reads values gets stand-ins.
             # Two different ones show whether the shapes depend on them.

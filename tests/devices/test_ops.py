@@ -71,15 +71,13 @@ class Net(nn.Module):
 
 
 @on_devices(2)
-@pytest.mark.parametrize("feature", ["batch_norm", "autocast", "data_parallel"])
+@pytest.mark.parametrize("feature", ["batch_norm", "data_parallel"])
 def test_training_with_adamw_and_checkpointing(feature):
     def train(model, block):
         optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, eps=0.1, foreach=True)
         with block:
             for x in batches:
-                with torch.autocast("sim", torch.bfloat16, enabled=feature == "autocast"):
-                    loss = model(x.to("sim")).float().square().mean()
-                loss.backward()
+                model(x.to("sim")).square().mean().backward()
                 optimizer.step()
                 optimizer.zero_grad()
         return list(model.state_dict().values())
@@ -89,7 +87,7 @@ def test_training_with_adamw_and_checkpointing(feature):
     expected = train(copy.deepcopy(model), contextlib.nullcontext())
     with gm.trace() as log:
         got = train(gm.data_parallel(model) if feature == "data_parallel" else model, global_mode())
-    assert_same(got, expected, atol=1e-3 if feature == "autocast" else 1e-6, rtol=1e-5)
+    assert_same(got, expected, atol=1e-6, rtol=1e-5)
     assert log.split_fraction > 0.9 and not log.fallbacks
 
 

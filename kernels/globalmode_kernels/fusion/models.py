@@ -34,7 +34,7 @@ class Fusion:
         self.undo()
 
     def __repr__(self) -> str:
-        counts = " and ".join(f"{n} {kernel}" for kernel, n in Counter(self.fused.values()).items())
+        counts = " and ".join(f"{n} {kernel}" for kernel, n in Counter(self.fused.values()).most_common())
         lines = [f"fused {counts}{where_kernels_run()}" if counts else "fused nothing"]
         for reason, count in Counter(self.skipped.values()).items():
             first = next(name for name, why in self.skipped.items() if why == reason)

@@ -52,7 +52,7 @@ def check_alike(op: str, **tensors: torch.Tensor) -> None:
 def check_divides(op: str, name: str, parts: Any, what: str, size: int) -> None:
     if isinstance(parts, bool) or not isinstance(parts, _INTEGERS):
         raise TypeError(f"{op}() takes an integer for {name}, not {parts!r}.")
-    if int(parts) < 1 or size % parts:
+    if int(parts) < 1 or size % int(parts):
         raise ValueError(
             f"{op}() needs {name} to be a positive divisor of {what}, {size}, but it is {parts}."
         )
