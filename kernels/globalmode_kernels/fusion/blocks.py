@@ -53,7 +53,10 @@ FUSED: dict[type[nn.Module], type[nn.Module]] = {
     resnet.ResnetBlock2D: ResnetBlock2D,
     activations.GEGLU: GEGLU,
 }
-STOCK_FORWARDS = {resnet.ResnetBlock2D: _RESNET_FORWARD, activations.GEGLU: _GEGLU_FORWARD}
+STOCK_FORWARDS: dict[type[nn.Module], Any] = {
+    resnet.ResnetBlock2D: _RESNET_FORWARD,
+    activations.GEGLU: _GEGLU_FORWARD,
+}
 
 
 def _norm_obstacle(block: Any, name: str) -> str | None:
