@@ -52,7 +52,7 @@ def fake_from(body: Body, op: str) -> Body:
 
 class _StandIn(TorchDispatchMode):
     def __init__(self, value: int) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.value = value
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
