@@ -92,7 +92,8 @@ def summary(m):
         added = (m.ratio(w.OP_BY_OP, w.PLAIN) - 1) / (m.ratio(w.DTENSOR, w.PLAIN) - 1)
         verdict = (
             f"op by op adds {added:.2f} of what DTensor adds, first call {m.first_call[w.OP_BY_OP]:.2f} s "
-            f"(DTensor {m.first_call[w.DTENSOR]:.0f} s); data_parallel {m.ratio(w.DATA_PARALLEL, w.PLAIN):.2f}x plain"
+            f"(DTensor {m.first_call[w.DTENSOR]:.0f} s); "
+            f"data_parallel {m.ratio(w.DATA_PARALLEL, w.PLAIN):.2f}x plain"
         )
         return f"| {m.name} | {times} | {verdict} | |"
     peer = w.DDP if w.DDP in m.seconds else w.BY_HAND

@@ -112,7 +112,7 @@ def _convert(
             f"to_global() got {len(own)} tensors on rank {world.rank()}, which do not match the {len(facts)} "
             f"on rank {first}. Pass the same structure on every rank."
         )
-    results = []
+    results: list[torch.Tensor] = []
     for tensor, fact in zip(tensors, facts):
         source = tensor.detach() if id(tensor) in held else tensor
         if isinstance(source, GlobalTensor):

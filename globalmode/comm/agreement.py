@@ -52,6 +52,13 @@ def fold(digest: int) -> None:
         _digest = hash((_digest, digest))
 
 
+def fold_call(digest: int | None, stamps: list[int]) -> None:
+    """`fold`, unless `note` has just done that, and then the stamps of a call's operands."""
+    global _digest
+    if get_ident() == _thread:
+        _digest = hash((_digest if digest is None else hash((_digest, digest)), *stamps))
+
+
 def stamp() -> int:
     """A mark for a tensor made now, equal on all ranks, that tells it from others of the same form."""
     return _digest if get_ident() == _thread else 0

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Protocol
 
 from globalmode.comm.source import Source, caller
@@ -111,4 +112,12 @@ def record_fallback(op: str) -> None:
 
 def record_work(flops: int, own_flops: int, is_split: bool) -> None:
     if listeners:
-        emit(Work(flops, own_flops, is_split, caller()))
+        event = _split_work(flops, own_flops) if is_split else Work(flops, own_flops, False, caller())
+        for listener in listeners:
+            listener.add(event)
+
+
+@lru_cache(maxsize=1024)
+def _split_work(flops: int, own_flops: int) -> Work:
+    """Nobody has to find work that was split, so the hot path is spared the look at the stack."""
+    return Work(flops, own_flops, True, Source("<unknown>", 0))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from globalmode import _torch
+from globalmode._torch import compiler
 from globalmode.comm import world
 from globalmode.dispatch import GlobalTensor, calls, router
 from globalmode.mode import context, devices, sources
@@ -17,7 +18,7 @@ from globalmode.tensor import strides
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 # Code that has to see real tensors: a call into it breaks the graph. The rest is written to be traced.
-_NOT_TRACED = "boxing comm compiling dispatch layouts mode rules tensor _torch.py convert.py dtensor.py"
+_NOT_TRACED = "boxing comm compiling dispatch layouts mode rules tensor _torch convert.py dtensor.py"
 _TRACED = ["parallel.py"]
 _ENTRIES = (calls.torch_function, router.torch_dispatch, context.Mode.__torch_function__)
 
@@ -25,10 +26,10 @@ _ENTRIES = (calls.torch_function, router.torch_dispatch, context.Mode.__torch_fu
 def install() -> None:
     """Called once, when globalmode is in use and the compiler has been imported."""
     try:
-        _torch.hide_from_compiler(_untraced_paths(), _ENTRIES)
-        _torch.compile_as_plain(GlobalTensor, _stand_in)
-        _torch.compile_mode_as(context.Mode, _call, sources.LOCAL.keys() | devices.HANDLERS.keys())
-        _torch.intercept_backends(context.Mode, _compile)
+        compiler.hide_from_compiler(_untraced_paths(), _ENTRIES)
+        compiler.compile_as_plain(GlobalTensor, _stand_in)
+        compiler.compile_mode_as(context.Mode, _call, sources.LOCAL.keys() | devices.HANDLERS.keys())
+        compiler.intercept_backends(context.Mode, _compile)
     except (AttributeError, ImportError) as error:  # optimizers import the compiler too, and must still work
         warnings.warn(
             f"torch.compile cannot be used with globalmode on torch {torch.__version__} ({error}). "
@@ -50,7 +51,7 @@ def _stand_in(tensor: GlobalTensor) -> Tensor:
     return _torch.set_bits(memory.as_strided(form.shape, form.stride, offset).detach(), form.bits)
 
 
-def _call(mode: context.Mode, func: Any, args: Any, kwargs: dict[str, Any]) -> list[_torch.TracedCall]:
+def _call(mode: context.Mode, func: Any, args: Any, kwargs: dict[str, Any]) -> list[compiler.TracedCall]:
     """What a factory or a move comes to in the block, layouts aside. Traced values are opaque here."""
     if func in sources.LOCAL:
         if kwargs.get("device") is not None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from globalmode import _torch
+from globalmode._torch import compiler
 from globalmode.comm import tracing
 from globalmode.compiling import markers
 from globalmode.compiling.lowering import Unsupported, draws_in
@@ -71,10 +72,10 @@ class Captured:
 
     def __init__(self, graph: fx.GraphModule, backend: Callable[..., Any], is_in_block: bool) -> None:
         self.graph, self.backend, self.is_in_block = graph, backend, is_in_block
-        self.is_op_by_op = _torch.backend_name(backend) == "eager"
+        self.is_op_by_op = compiler.backend_name(backend) == "eager"
         nodes = graph.graph.find_nodes(op="placeholder")
-        values = [_torch.traced_value(node) for node in nodes]
-        self.boxed_numbers = [i for i, node in enumerate(nodes) if _torch.is_boxed_number(node)]
+        values = [compiler.traced_value(node) for node in nodes]
+        self.boxed_numbers = [i for i, node in enumerate(nodes) if compiler.is_boxed_number(node)]
         self.tensors = [
             i for i, v in enumerate(values) if isinstance(v, Tensor) and i not in self.boxed_numbers
         ]
@@ -86,7 +87,7 @@ class Captured:
         ]
         self.variants: dict[tuple[Any, ...], _Variant] = {}
         self.has_warned = False
-        _torch.serve_higher_order(GlobalTensor, _CONTROL_FLOW.split(), _on_wholes)
+        compiler.serve_higher_order(GlobalTensor, _CONTROL_FLOW.split(), _on_wholes)
 
     def __call__(self, *args: Any) -> Any:
         if not self.is_op_by_op:
@@ -113,7 +114,7 @@ class Captured:
         if variant is not None:
             return variant
         # A backend may draw numbers in a way of its own, so a graph with draws must stay compiled.
-        limit = _torch.recompile_limit()
+        limit = compiler.recompile_limit()
         if len(self.variants) >= limit and not any(known.has_draws for known in self.variants.values()):
             self._warn(
                 f"it has been compiled for {limit} shapes already (torch._dynamo.config.recompile_limit)"
@@ -140,12 +141,12 @@ class Captured:
             for position, tensor in zip(self.tensors, tensors):
                 inputs[position] = tensor
                 if isinstance(args[position], torch.nn.Parameter):
-                    _torch.pose_as_parameter(tensor)
+                    compiler.pose_as_parameter(tensor)
             marking.moves.clear()
             result = self.graph(*inputs)
             outputs = operands(result)
             bases = {id(base) for output in outputs if (base := _torch.base(output)) is not None}
-            variant.written |= {i for i, tensor in enumerate(tensors) if _torch.was_written(tensor)}
+            variant.written |= {i for i, tensor in enumerate(tensors) if compiler.was_written(tensor)}
             variant.viewed |= {i for i, tensor in enumerate(tensors) if id(tensor) in bases}
             variant.hides_an_alias |= marking.hides_an_alias(tensors, outputs)
             return result
@@ -155,7 +156,7 @@ class Captured:
             _check(whole.graph)
 
         with markers.marking(block, marks_moves) as marking:
-            variant.run = _torch.ahead_of_time(
+            variant.run = compiler.ahead_of_time(
                 function,
                 self.graph,
                 lambda: [_fake(args[i]) for i in self.tensors],
@@ -196,9 +197,9 @@ def _fake(tensor: Tensor) -> Tensor:
 
 def _check(graph: fx.Graph) -> None:
     for node in graph.nodes:
-        if _torch.is_higher_order(node.target):
+        if compiler.is_higher_order(node.target):
             raise Unsupported(f"it calls {node.target.__name__}")
         if _torch.is_op(node.target) and "as_strided" in node.target.__name__:
-            value = _torch.traced_value(node.args[0])
+            value = compiler.traced_value(node.args[0])
             if value.storage_offset() or not strides.is_dense(value.shape, value.stride()):
                 raise Unsupported("it calls as_strided on a slice")

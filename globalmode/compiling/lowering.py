@@ -15,6 +15,7 @@ from torch import Tensor, fx
 from torch.utils.flop_counter import flop_registry
 
 from globalmode import _torch
+from globalmode._torch import compiler
 from globalmode.comm import agreement, tracing
 from globalmode.comm.source import caller
 from globalmode.compiling import boxes, markers, views
@@ -103,7 +104,7 @@ class Evaluator(fx.Interpreter):
         try:
             return target(*args, **kwargs)
         except Exception as error:
-            if not _torch.is_about_values(error):
+            if not compiler.is_about_values(error):
                 raise
         # A decomposition wanted to look at values, such as indices. Drop its collectives and do without it.
         self.chain.token = token
@@ -152,7 +153,7 @@ def lower(graph: fx.GraphModule, block: Block, inputs: Sequence[Any]) -> Lowered
         return [chain.token, *_describe(results, values, lowered)]
 
     with agreement.muted(), _listening(lowered):
-        lowered.graph = _torch.record_graph(on_pieces, fakes, _REPLACEMENTS)
+        lowered.graph = compiler.record_graph(on_pieces, fakes, _REPLACEMENTS)
     _return_draws(lowered)
     lowered.graph.graph.eliminate_dead_code()
     lowered.reads_offsets = not views.without_strides(lowered.graph.graph)
@@ -221,7 +222,7 @@ def _return_draws(lowered: Lowered) -> None:
     output, samples = graph.output_node(), []
     for node in draws_in(graph):
         lowered.draws.append(name_of(node.target))  # type: ignore[arg-type]
-        value = _torch.traced_value(node)
+        value = compiler.traced_value(node)
         with graph.inserting_before(node.next):
             if not isinstance(value, Tensor):
                 node, value = graph.call_function(operator.getitem, (node, len(value) - 1)), value[-1]

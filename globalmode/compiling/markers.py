@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, fx
 
 from globalmode import _torch
-from globalmode._torch import Op
+from globalmode._torch import Op, compiler
 from globalmode.comm import world
 from globalmode.dispatch import GlobalTensor
 from globalmode.dispatch.arguments import operands, substituted
@@ -150,7 +150,7 @@ def _handler(block: Block, func: Any, node: fx.Node) -> Handler | None:
 
 def _function(node: fx.Node) -> Any:
     """The torch function that a node calls, as a block would see it."""
-    if node.op == "call_method" and isinstance(_torch.traced_value(node.args[0]), Tensor):
+    if node.op == "call_method" and isinstance(compiler.traced_value(node.args[0]), Tensor):
         return getattr(Tensor, str(node.target), None)
     if node.op == "call_function":
         return Tensor.__matmul__ if node.target is operator.matmul else node.target

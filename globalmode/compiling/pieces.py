@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from globalmode import _torch
+from globalmode._torch import compiler
 from globalmode.comm import agreement, fingerprints, source, tracing
 from globalmode.compiling import boxes
 from globalmode.compiling.lowering import Evaluator, Lowered, Output, lower, report
@@ -35,7 +36,7 @@ class Piecewise:
         self.programs: dict[tuple[Any, ...], Program] = {}
 
     def __call__(self, args: list[Any]) -> list[Any]:
-        with _torch.no_torch_function(), _torch.no_autocast(), torch.no_grad(), source.pinned():
+        with _torch.no_torch_function(), compiler.no_autocast(), torch.no_grad(), source.pinned():
             inputs = [_as_root(value) if type(value) is GlobalTensor else value for value in args]
             args.clear()
             key = tuple(
@@ -55,7 +56,7 @@ class Piecewise:
         except Exception as error:
             warnings.warn(f"torch.compile: a graph runs op by op, because {summary(error)}.", stacklevel=2)
             return lambda inputs: self._op_by_op(text, inputs)
-        with _torch.fresh_compilation():
+        with compiler.fresh_compilation():
             compiled = self.backend(lowered.graph, [piece.detach() for piece in _pieces(inputs, lowered)])
         return lambda inputs: self._run(text, lowered, compiled, inputs)
 
@@ -93,7 +94,7 @@ class Piecewise:
 
 def summary(error: Exception) -> str:
     """An exception from tracing, as the end of a sentence."""
-    if _torch.is_about_values(error):
+    if compiler.is_about_values(error):
         return "a shape or a number in it depends on a tensor's values"
     return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, fx
 
 from globalmode import _torch
+from globalmode._torch import compiler
 from globalmode.tensor import strides
 
 aten = torch.ops.aten
@@ -27,7 +28,7 @@ def without_strides(graph: fx.Graph) -> bool:
             node.target = aten.reshape.default
     for node in graph.find_nodes(op="call_function", target=aten.as_strided.default):
         result = node.args[0]
-        base, view = _torch.traced_value(result), _torch.traced_value(node)
+        base, view = compiler.traced_value(result), compiler.traced_value(node)
         steps = as_steps(base, view.shape, view.stride(), view.storage_offset() - base.storage_offset())
         if steps is None:
             continue

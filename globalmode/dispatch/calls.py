@@ -12,18 +12,20 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, is_grad_enabled
+from torch.nn import Parameter
 
 from globalmode import _torch
 from globalmode._torch import any_requires_grad, call_context, no_subclass_function
 from globalmode.comm import agreement
+from globalmode.comm.agreement import fold_call
 from globalmode.dispatch import replays, sequences, tape
 from globalmode.dispatch.arguments import Args, Kwargs, number_key, operands, replaced
 from globalmode.dispatch.cache import Cache
-from globalmode.dispatch.fingerprints import MARK, compare_once
+from globalmode.dispatch.fingerprints import MARK, compare_once, weight_key
 from globalmode.dispatch.functions import TRAITS, Traits, traits_of
 from globalmode.tensor.base import GlobalTensor
 from globalmode.tensor.crossings import keep_backward_on_this_thread
-from globalmode.tensor.form import Form, describe
+from globalmode.tensor.form import KNOWN_WEIGHTS, Form, describe
 from globalmode.tensor.window import Window
 
 _NO_KWARGS: dict[str, Any] = {}
@@ -57,10 +59,13 @@ def call(func: Any, args: Args, kwargs: Kwargs | None) -> Any:
     tensors: list[Tensor] = []
     unchecked: list[Tensor] = []
     numbers: list[Any] = []
-    pieces = _scan(args, traits, key, tensors, unchecked, numbers)
+    stamps: list[int] = []
+    pieces = _scan(args, traits, key, tensors, unchecked, numbers, stamps)
     if kwargs:
         key += kwargs
-        named_pieces = dict(zip(kwargs, _scan(kwargs.values(), traits, key, tensors, unchecked, numbers)))
+        named_pieces = dict(
+            zip(kwargs, _scan(kwargs.values(), traits, key, tensors, unchecked, numbers, stamps))
+        )
     else:
         kwargs = named_pieces = _NO_KWARGS
     if unchecked:
@@ -71,15 +76,12 @@ def call(func: Any, args: Args, kwargs: Kwargs | None) -> Any:
     frozen = tuple(key)
     known = _CALLS.get(frozen)
     if known is None:
-        known = _CALLS.keep(
-            frozen, _Call(agreement.note(_text(traits, key)) if _counts(traits, key) else None)
-        )
+        digest = agreement.note(_text(traits, key)) if _counts(traits, key) else None
+        known = _CALLS.keep(frozen, _Call(digest))
+        if digest is not None:
+            fold_call(None, stamps)
     elif known.digest is not None:
-        agreement.fold(known.digest)
-    if known.digest is not None:
-        for tensor in tensors:
-            if type(tensor) is GlobalTensor:
-                agreement.fold(tensor._part.stamp)
+        fold_call(known.digest, stamps)
 
     needs_autograd = (has_grad or traits.is_chain) and any_requires_grad(*tensors)
     if known.replay is not None and not needs_autograd and tape.current.tape is None:
@@ -113,6 +115,7 @@ def _scan(
     tensors: list[Tensor],
     unchecked: list[Tensor],
     numbers: list[Any],
+    stamps: list[int],
 ) -> list[Any]:
     """The values with pieces in place of global tensors. The lists are filled in the same pass."""
     pieces = []
@@ -122,8 +125,18 @@ def _scan(
             part = value._part
             key.append(part.window or part.form if traits.is_chain else part.form)
             tensors.append(value)
+            stamps.append(part.stamp)
             value = part.piece
             if value is None:
+                key.append(_UNKNOWN)
+        elif kind is Parameter:
+            tensors.append(value)
+            try:
+                key.append(value.untyped_storage().__dict__[KNOWN_WEIGHTS][id(value)])
+            except KeyError:
+                unchecked.append(value)
+                key.append(weight_key(value))
+            except RuntimeError:  # sparse
                 key.append(_UNKNOWN)
         elif kind is int or kind is float:
             if traits.any_number:
@@ -143,18 +156,18 @@ def _scan(
                 key.append(_UNKNOWN)
         elif kind is tuple or kind is list or kind is torch.Size:
             key += (kind is list, len(value))
-            value = kind(_scan(value, traits, key, tensors, unchecked, numbers))
+            value = kind(_scan(value, traits, key, tensors, unchecked, numbers, stamps))
         elif kind is bool:
             key.append("True" if value else "False")
         elif kind is slice:
             key.append(slice)
-            _scan((value.start, value.stop, value.step), traits, key, tensors, unchecked, numbers)
+            _scan((value.start, value.stop, value.step), traits, key, tensors, unchecked, numbers, stamps)
         elif kind is torch.device:
             key.append(value)
         else:
             key.append(_UNKNOWN)
             if isinstance(value, np.ndarray) and value.dtype != object:
-                numbers.append(f"an array with checksum {zlib.crc32(np.ascontiguousarray(value)):08x}")
+                numbers.append(f"an array with checksum {zlib.crc32(value.tobytes()):08x}")
             elif isinstance(value, np.generic | complex):
                 numbers.append(value)
         pieces.append(value)

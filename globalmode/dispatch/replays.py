@@ -1,7 +1,7 @@
 """Turning the record of one call into a short way to make the same call again."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 
@@ -91,7 +91,7 @@ def as_chain(first: Any, tape: Sequence[Entry], result: Any, may_view: bool) -> 
         found = operands(entry.args, entry.kwargs)
         if len(found) != 1 or found[0] is not entry.args[0] or type(entry.result) is not GlobalTensor:
             return None
-        source = entry.args[0]._part
+        source = cast(GlobalTensor, found[0])._part
         if not _shares_memory(source, part):
             return None
         links.append(

@@ -31,7 +31,9 @@ def sbp_tuple(sbp: object, placement: Placement) -> tuple[Sbp, ...]:
     entries = tuple(sbp) if isinstance(sbp, list | tuple) else (sbp,)
     for entry in entries:
         if not isinstance(entry, Sbp):
-            raise LayoutError(f"{entry!r} is not an sbp. Use sbp.split(dim), sbp.broadcast or sbp.partial_sum.")
+            raise LayoutError(
+                f"{entry!r} is not an sbp. Use sbp.split(dim), sbp.broadcast or sbp.partial_sum."
+            )
     if len(entries) != placement.ndim:
         example = ", ".join(["sbp.split(0)"] + ["sbp.broadcast"] * (placement.ndim - 1))
         raise LayoutError(

@@ -76,7 +76,9 @@ def _read_grid(node: Any, whole: Any) -> tuple[tuple[int, ...], tuple[int, ...]]
         node = node.tolist()
     if isinstance(node, list | tuple | range):
         if not node:
-            raise PlacementError(f"ranks={whole!r} has an empty list. Name a rank, or leave ranks out for all.")
+            raise PlacementError(
+                f"ranks={whole!r} has an empty list. Name a rank, or leave ranks out for all."
+            )
         rows = [_read_grid(child, whole) for child in node]
         if any(shape != rows[0][0] for shape, _ in rows):
             raise PlacementError(f"ranks={whole!r} is ragged. Give every row the same length.")

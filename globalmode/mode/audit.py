@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import chain
 from operator import is_
 from typing import Any
 
@@ -17,27 +16,38 @@ from globalmode.dispatch import GlobalTensor, arguments
 from globalmode.tensor.crossings import Crossing
 
 _READS = frozenset([Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__repr__, Tensor.__format__])
+_BOOKKEEPING = vars(nn.Module()).keys() - {"training"}
 
 
 class Snapshot:
-    """A module's submodules, attributes, hooks and training mode, to be compared by identity."""
+    """A module's submodules, attributes, hooks and training mode, to be compared by identity at each call."""
 
     def __init__(self, module: nn.Module) -> None:
-        self._tables = [
-            table
-            for child in module.modules()
-            for table in (vars(child), *_torch.own_tensors(child), *_torch.children_and_hooks(child))
-        ]
-        self._tables += _torch.global_hooks()
-        self._values = self._read()
         self.parameters = list(module.parameters())
-
-    def _read(self) -> list[Any]:
-        return list(chain.from_iterable(map(dict.values, self._tables)))
+        children = list(module.modules())
+        self._hooks = [table for child in children for table in _torch.children_and_hooks(child)[1:]]
+        self._hooks += _torch.global_hooks()
+        # Empty tables are many, and stay so. Those of hooks are looked at only once some hook has been made.
+        self._hooks_made = _torch.hooks_made()
+        self._hook_count = sum(map(len, self._hooks))
+        self._tables = [table for table in self._hooks if table]
+        for child in children:
+            contents = (*_torch.own_tensors(child), _torch.children_and_hooks(child)[0])
+            is_container = isinstance(child, nn.Sequential | nn.ModuleList | nn.ModuleDict)
+            self._tables += [vars(child), *(table for table in contents if table or is_container)]
+        entries = [(table, key) for table in self._tables for key in table if key not in _BOOKKEEPING]
+        self._owners, self._keys = zip(*entries)
+        self._values = list(map(dict.get, self._owners, self._keys))
+        self._lengths = list(map(len, self._tables))
 
     def holds(self) -> bool:
-        values = self._read()
-        return len(values) == len(self._values) and all(map(is_, values, self._values))
+        if self._hooks_made != _torch.hooks_made():
+            if sum(map(len, self._hooks)) != self._hook_count:
+                return False
+            self._hooks_made = _torch.hooks_made()
+        return list(map(len, self._tables)) == self._lengths and all(
+            map(is_, map(dict.get, self._owners, self._keys), self._values)
+        )
 
 
 def obstacle(module: nn.Module) -> str | None:
@@ -73,9 +83,9 @@ def watching(module: nn.Module, inputs: Sequence[Tensor]) -> Iterator[Findings]:
         findings = Findings(log)
         with _Functions(findings), _Ops(findings, kept):
             yield findings
-    if log.collectives or log.fallbacks:
-        first = [*log.fallbacks, *log.collectives][0]
-        findings.reason = findings.reason or f"rows meet at {first.source}"
+    for events in log.fallbacks, log.collectives:
+        if events:
+            findings.reason = findings.reason or f"rows meet at {events[0].source}"
     if not before.holds() or any(len(value) != length for value, length in lengths):
         findings.reason = findings.reason or "the call wrote to an attribute"
 
@@ -100,7 +110,7 @@ class _Functions(torch.overrides.TorchFunctionMode):
 
 class _Ops(_torch.DispatchMode):
     def __init__(self, findings: Findings, kept: Sequence[Tensor]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.findings = findings
         self.kept = {id(memory): memory for memory in map(_memory, kept)}
         self.saving_hooks = _torch.saved_tensor_hooks()

@@ -193,7 +193,7 @@ def _heavy(block: Block, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     placement = spread[0].placement if spread else block.placement
     assert placement is not None
     pieces = {}
-    is_traced = _torch.call_context() is _torch.TRANSFORMED or torch.jit.is_tracing()
+    is_traced = _torch.call_context() is _torch.TRANSFORMED or _torch.is_jit_tracing()
     if block.splits and len(placement.flat) > 1 and not is_traced:
         with _torch.no_torch_function():
             pieces = {id(found[0]): _split(*found, placement) for found in find_batch(func, args, kwargs)}

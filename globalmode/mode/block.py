@@ -57,7 +57,7 @@ thread = _Thread()
 
 def current_global_mode() -> Block:
     """The innermost block of this thread: `.is_enabled`, `.placement` and `.sbp`."""
-    return DISABLED if thread.mode is None else thread.mode.block  # type: ignore[no-any-return]
+    return DISABLED if thread.mode is None else thread.mode.block
 
 
 @contextmanager

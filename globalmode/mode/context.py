@@ -53,7 +53,7 @@ class global_mode:
             raise TypeError(
                 "global_mode() takes at most one placement and one sbp: global_mode(placement, sbp)."
             )
-        placement, sbp = (*args, *[placement, sbp][len(args) :])
+        placement, sbp = args[0] if args else placement, args[1] if len(args) > 1 else sbp
         if callable(placement):
             raise TypeError("as a decorator, global_mode needs its parentheses: write @global_mode().")
         self._block = _block(placement, sbp, data_parallel) if enabled else DISABLED
@@ -67,7 +67,7 @@ class global_mode:
         if block.adopts_stock:
             adopt_stock_classes()
         if thread.mode is None:
-            thread.mode = Mode().__enter__()
+            thread.mode = Mode().__enter__()  # type: ignore[no-untyped-call]
         thread.mode.blocks.append(block)
         thread.mode.enter(block)
         return block
@@ -112,12 +112,12 @@ class Mode(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         handler = self.handlers.get(func)
-        if handler is not None and self.is_in_backward and not torch.is_grad_enabled():
-            handler = _LOCAL.get(
-                func
-            )  # no recomputation but a backward formula, perhaps on a rank's own rows
         if handler is not None:
-            return handler(self.block, func, args, kwargs or {})
+            # Without gradients this is no recomputation but a backward formula, perhaps on a rank's own rows.
+            if self.is_in_backward and not torch.is_grad_enabled():
+                handler = _LOCAL.get(func)
+            if handler is not None:
+                return handler(self.block, func, args, kwargs or {})
         if GlobalTensor in types and self.block.is_enabled:
             return call(func, args, kwargs)
         return func(*args, **kwargs) if kwargs else func(*args)

@@ -181,7 +181,9 @@ class Runner:
         log = findings.log
         work = (log.flops, log.flops * batch.extents[_position(batch)] // sum(batch.extents), True)
         dense = [None if form is None else form.with_sharding(form.sharding) for form in forms]
-        self._verdicts.keep(signature, self._refuse(module, reason) if reason else _Passed(dense, work))
+        self._verdicts.keep(signature, None if reason else _Passed(dense, work))
+        if reason:
+            self._refuse(module, reason)
         return result
 
     def _refuse(self, module: nn.Module, reason: str) -> None:

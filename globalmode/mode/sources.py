@@ -23,7 +23,7 @@ def _functions(namespace: Any, names: str) -> list[Any]:
 
 
 # These can be made piece by piece.
-_CONSTANT = {torch.empty: None, torch.zeros: 0, torch.ones: 1, torch.full: ...}
+_CONSTANT: dict[Any, Any] = {torch.empty: None, torch.zeros: 0, torch.ones: 1, torch.full: ...}
 _UNINITIALISED = [
     *_functions(torch, "empty empty_strided empty_permuted empty_like"),
     *_functions(Tensor, "new_empty new_empty_strided"),

@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from globalmode import _torch
+from globalmode._torch import make_wrapper
 from globalmode.comm import world
 from globalmode.layouts import Layout, Placement
 from globalmode.sbp import Sbp
 from globalmode.tensor import strides
-from globalmode.tensor.form import NO_BITS, Form, broadcast_form, can_be_global
+from globalmode.tensor.form import KNOWN_WEIGHTS, NO_BITS, Form, broadcast_form, can_be_global
 from globalmode.tensor.part import Part
 from globalmode.tensor.window import Window
 
@@ -146,7 +147,7 @@ class GlobalTensor(torch.Tensor):
         self._exposed("share_memory_")
         return self
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         with _torch.no_torch_function():
             if self.grad_fn is None:
                 return repr(self._plain_copy())
@@ -178,7 +179,7 @@ class GlobalTensor(torch.Tensor):
         return result
 
     @classmethod
-    def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError("importing globalmode.dispatch gives GlobalTensor its ops")
 
 
@@ -206,8 +207,8 @@ def wrap_whole(whole: torch.Tensor, placement: Placement) -> torch.Tensor:
 
 def _wrapper(part: Part, offset: int) -> GlobalTensor:
     form = part.form
-    tensor: GlobalTensor = _torch.make_wrapper(  # type: ignore[assignment]
-        GlobalTensor, form.shape, form.stride, offset, dtype=form.dtype, device=form.device
+    tensor: GlobalTensor = make_wrapper(
+        GlobalTensor, form.layout.shape, form.stride, offset, *form.wrapper_options
     )
     tensor._part = part
     if form.bits != NO_BITS:
@@ -237,6 +238,9 @@ def _set_data(tensor: torch.Tensor, value: torch.Tensor) -> None:
             _torch.data_property.__set__(tensor, value._part.expose())
     else:
         _torch.data_property.__set__(tensor, value)
+    with _torch.no_torch_function():
+        if type(tensor) is torch.nn.Parameter and _torch.has_storage(tensor):  # it may be another view now
+            vars(tensor.untyped_storage()).get(KNOWN_WEIGHTS, {}).pop(id(tensor), None)
 
 
 def guard_data_assignment() -> None:

@@ -53,7 +53,7 @@ def cross(tensor: torch.Tensor, forward: Callable[[Any], T], backward: Callable[
     with _torch.no_torch_function():
         if tensor.requires_grad and torch.is_grad_enabled():
             keep_backward_on_this_thread()  # the loss may be a plain tensor, whose backward() is not seen
-            return Crossing.apply(tensor, forward, backward)  # type: ignore[no-any-return]
+            return Crossing.apply(tensor, forward, backward)  # type: ignore[no-any-return,no-untyped-call]
         return forward(tensor)
 
 

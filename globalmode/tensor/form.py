@@ -18,6 +18,9 @@ Bits = tuple[bool, bool]
 
 NO_BITS: Bits = (False, False)
 
+KNOWN_WEIGHTS = "_globalmode_weights"
+"""An attribute of a plain storage: what the fast path knows of each parameter that lies in it, by id."""
+
 
 class Form:
     """A sharding with the dtype and the strides that the tensor has in one process.
@@ -39,6 +42,7 @@ class Form:
         "shape",
         "sharding",
         "stride",
+        "wrapper_options",
     )
 
     def __init__(
@@ -52,6 +56,7 @@ class Form:
         self.bits = bits
         self.shape = torch.Size(layout.shape)
         self.device = world.local_device(layout.placement.type)
+        self.wrapper_options = (None, dtype, torch.strided, self.device)  # by position, which is quicker
         self.piece_shape = layout.piece_shape(world.rank())
         inside = world.rank() in layout.placement
         self.piece_stride = strides.resized(layout.shape, stride, self.piece_shape) if inside else (1,)

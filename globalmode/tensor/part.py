@@ -3,9 +3,11 @@
 from weakref import ref
 
 import torch
+from torch import is_inference_mode_enabled
 
 from globalmode import _torch
 from globalmode.comm import agreement, world
+from globalmode.comm.agreement import stamp
 from globalmode.layouts import Layout
 from globalmode.tensor.form import NO_BITS, Form
 from globalmode.tensor.sharding import Sharding, everywhere, move
@@ -33,8 +35,8 @@ class Part:
         self.window = window
         self.store = store
         self.copy: tuple[int, Sharding, torch.Tensor] | None = None
-        self.is_inference = torch.is_inference_mode_enabled()
-        self.stamp = agreement.stamp()
+        self.is_inference = is_inference_mode_enabled()
+        self.stamp = stamp()
 
     @property
     def is_direct(self) -> bool:
