@@ -1,6 +1,6 @@
 """Run PyTorch's own op samples on split inputs, and compare with one process.
 
-`globalmode run -n 2 -m tests.ops.survey [--samples N] [NAME ...]` prints the counts in docs/ops.md.
+`globalmode run -n 2 -m tests.ops.survey --backward` prints the counts in docs/ops.md.
 """
 
 import argparse
