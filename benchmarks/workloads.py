@@ -156,7 +156,7 @@ def generate():
 def resnet(images_per_rank):
     torch.manual_seed(0)
     model = ResNetForImageClassification(ResNetConfig(num_labels=1000)).eval()  # eval() freezes BatchNorm
-    wrapped = torch.nn.parallel.DistributedDataParallel(copy.deepcopy(model), broadcast_buffers=False)
+    wrapped = torch.nn.parallel.DistributedDataParallel(copy.deepcopy(model))
     count = images_per_rank * gm.world_size()
     images, labels = torch.randn(count, 3, 224, 224), torch.randint(1000, (count,))
     optimizers = {net: torch.optim.SGD(net.parameters(), lr=1e-9) for net in (model, wrapped)}

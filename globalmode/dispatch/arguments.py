@@ -109,6 +109,10 @@ def describe_into(key: list[Any], values: Iterable[Any], tensors: list[Tensor], 
             tensors.append(value)
         elif kind is int or kind is float:
             key.append(number_key(value) if any_number else value if kind is int else repr(value))
+        elif value is None:
+            key.append(None)
+        elif kind is list and value and type(value[0]) in (int, bool):  # a schema's lists are of one type
+            key.append(tuple(value))
         elif kind is list or kind is tuple:
             key.append(len(value))
             describe_into(key, value, tensors, any_number)

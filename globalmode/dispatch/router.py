@@ -20,12 +20,13 @@ from globalmode.tensor.base import GlobalTensor, rebind
 Handler = Callable[[Op, Args, Kwargs], Any]
 
 _handlers: dict[Op, Handler] = {}
+_STORING = frozenset(map(id, gradients.STORING_OPS))  # hashing an op runs Python
 
 
 def torch_dispatch(cls: type, op: Op, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
     _torch.heed_bits()
     with _torch.no_torch_function():
-        if op in gradients.STORING_OPS and _torch.in_backward():
+        if id(op) in _STORING and _torch.in_backward():
             leaf = gradients.leaf_being_served(sys._getframe().f_back)
             if leaf is not None and (result := gradients.store(op, args, leaf)) is not NotImplemented:
                 return result

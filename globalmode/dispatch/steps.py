@@ -41,6 +41,7 @@ class Step:
     choice: Choice | None = None
     results: Any = None  # the result with a Form, or a written operand's position, in place of each tensor
     written: Sequence[int] = ()
+    positions: Sequence[int] | None = None  # of the operands among the arguments, if none is in a list
     resized: Kwargs = field(default_factory=dict)
     is_idle: bool = False  # this rank has no part in the op
     is_free: bool = False  # no rank sends anything
@@ -58,7 +59,12 @@ class Step:
         pieces = self.pieces(tensors)
         result = None
         if not self.is_idle:
-            new_args, new_kwargs = substituted(args, kwargs, pieces)
+            if self.positions is None:
+                new_args, new_kwargs = substituted(args, kwargs, pieces)
+            else:
+                new_args, new_kwargs = list(args), dict(kwargs)
+                for position, piece in zip(self.positions, pieces):
+                    new_args[position] = piece
             if self.resized:
                 new_args, new_kwargs = arguments.overridden(op, new_args, new_kwargs, self.resized)
             result = op(*new_args, **new_kwargs)
@@ -209,6 +215,7 @@ def _plan(op: Op, args: Args, kwargs: Kwargs, tensors: Sequence[Tensor]) -> Step
         else choice.operand(i, form)
         for i, form in enumerate(forms)
     ]
+    positions = [position for position, value in enumerate(args) if isinstance(value, Tensor)]
     is_indirect = [isinstance(t, GlobalTensor) and not t._part.is_direct for t in tensors]
     sizes = {} if choice is None else choice.sizes(world.rank())
     is_free = is_direct and all(form.sharding.is_free_to(target) for form, target in zip(forms, wanted))
@@ -219,6 +226,7 @@ def _plan(op: Op, args: Args, kwargs: Kwargs, tensors: Sequence[Tensor]) -> Step
         ],
         choice=choice,
         results=results,
+        positions=positions if len(positions) == len(tensors) else None,
         written=written,
         resized=rule.resize(sizes) if rule is not None and rule.resize is not None and sizes else {},
         is_idle=world.rank() not in placement or (0 in sizes.values() and results is not _FROM_PIECES),

@@ -85,7 +85,8 @@ class Form:
                 f"an op returned a piece {describe(piece.dtype, piece.shape)} where its layout rule implies "
                 f"{describe(self.dtype, self.piece_shape)}, for a result of {self}. Correct the op's rule."
             )
-        if strides.same_order(self.piece_shape, piece.stride(), self.piece_stride):
+        stride = piece.stride()
+        if stride == self.piece_stride or strides.same_order(self.piece_shape, stride, self.piece_stride):
             return piece
         return self.empty().copy_(piece)
 

@@ -143,6 +143,17 @@ def test_checkpointing_recomputes_under_the_block(reentrant, layout):
     assert compare(program, lambda: global_mode(sbp=layout)).split_fraction == 1
 
 
+@on_ranks(2)
+@pytest.mark.parametrize("width", [4, 300])
+def test_a_weight_used_both_inside_and_after_a_reentrant_checkpoint(width):
+    def program():
+        layer, x = nn.Linear(width, width), torch.randn(4, width, requires_grad=True)
+        layer(checkpoint(layer, x, use_reentrant=True)).square().sum().backward()
+        return layer.weight.grad, layer.bias.grad
+
+    compare(program)
+
+
 class Cube(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, scale):
