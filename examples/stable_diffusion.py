@@ -77,8 +77,9 @@ def main() -> None:
 
     if gm.rank() == 0:
         args.out.mkdir(parents=True, exist_ok=True)
-        for index, (prompt, image) in enumerate(zip(prompts, images)):
+        for index, image in enumerate(images):
             image.save(args.out / f"{index:02d}.png")
+        for index, prompt in enumerate(prompts):
             print(f"{args.out / f'{index:02d}.png'}: {prompt}")
 
 

@@ -41,6 +41,8 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
 
 
 def _entries(value: Any) -> Iterable[tuple[Any, Any]] | None:
+    if value is None or isinstance(value, torch.Tensor | int | float | str):
+        return None
     if isinstance(value, MutableMapping):
         return list(value.items())
     if dataclasses.is_dataclass(value) and not isinstance(value, type):

@@ -108,12 +108,12 @@ parse_to: Callable[..., Any] = torch._C._nn._parse_to
 TRANSFORMED = "under forward-mode differentiation or torch.func"
 _forward_ad = torch.autograd.forward_ad
 _any_autocast = torch._C._is_any_autocast_enabled
-_any_transform = torch._C._are_functorch_transforms_active
+is_in_transform = torch._C._are_functorch_transforms_active
 
 
 def call_context() -> object:
     """The settings, grad mode aside, that change what a torch function does."""
-    if _forward_ad._current_level >= 0 or _any_transform():
+    if _forward_ad._current_level >= 0 or is_in_transform():
         return TRANSFORMED
     if not _any_autocast():
         return torch.get_default_dtype()

@@ -20,9 +20,13 @@ _BOOKKEEPING = vars(nn.Module()).keys() - {"training"}
 
 
 class Snapshot:
-    """A module's submodules, attributes, hooks and training mode, to be compared by identity at each call."""
+    """A module's submodules, attributes, hooks and training mode, to be compared by identity.
 
-    def __init__(self, module: nn.Module) -> None:
+    Unless it is `thorough` it is meant for every call, and leaves out what cannot make rows meet: which
+    tensors the weights are, and the settings of torch's own layers.
+    """
+
+    def __init__(self, module: nn.Module, thorough: bool = False) -> None:
         self.parameters = list(module.parameters())
         children = list(module.modules())
         self._hooks = [table for child in children for table in _torch.children_and_hooks(child)[1:]]
@@ -31,11 +35,17 @@ class Snapshot:
         self._hooks_made = _torch.hooks_made()
         self._hook_count = sum(map(len, self._hooks))
         self._tables = [table for table in self._hooks if table]
+        entries = [(table, key) for table in self._tables for key in table]
         for child in children:
-            contents = (*_torch.own_tensors(child), _torch.children_and_hooks(child)[0])
+            submodules = _torch.children_and_hooks(child)[0]
             is_container = isinstance(child, nn.Sequential | nn.ModuleList | nn.ModuleDict)
-            self._tables += [vars(child), *(table for table in contents if table or is_container)]
-        entries = [(table, key) for table in self._tables for key in table if key not in _BOOKKEEPING]
+            contents = [submodules] if submodules or is_container else []
+            contents += _torch.own_tensors(child) if thorough else ()
+            is_plain_layer = not thorough and type(child).__module__.startswith("torch.nn.")
+            names = ["training"] if is_plain_layer else vars(child).keys() - _BOOKKEEPING
+            self._tables += [vars(child), *contents]
+            entries += [(vars(child), name) for name in names]
+            entries += [(table, key) for table in contents for key in table]
         self._owners, self._keys = zip(*entries)
         self._values = list(map(dict.get, self._owners, self._keys))
         self._lengths = list(map(len, self._tables))
@@ -75,7 +85,7 @@ class Findings:
 
 @contextmanager
 def watching(module: nn.Module, inputs: Sequence[Tensor]) -> Iterator[Findings]:
-    before = Snapshot(module)
+    before = Snapshot(module, thorough=True)
     held = [value for child in module.modules() for value in vars(child).values()]
     lengths = [(value, len(value)) for value in held if isinstance(value, list | dict | set)]
     kept = [*inputs, *module.parameters(), *module.buffers(), *(v for v in held if isinstance(v, Tensor))]

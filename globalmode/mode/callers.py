@@ -6,6 +6,8 @@ from types import FrameType
 
 import torch
 
+from globalmode import _torch
+
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LAYERS = os.path.join(_TORCH, "nn", "modules", "")
@@ -35,6 +37,8 @@ def stays_plain() -> bool:
     """Whether the call makes weights or torch's own bookkeeping, which a block's sbp is not meant for."""
     frame = _calling_frame()
     if frame is not None and frame.f_code.co_filename.startswith(_TORCH):
+        return True
+    if _torch.is_in_transform():  # torch.func wraps new tensors, and a piece cannot be such a wrapper
         return True
     while frame is not None:
         code = frame.f_code

@@ -79,12 +79,14 @@ def test_a_loop_with_accumulation_clipping_and_scaling_trains_as_in_one_process(
 @on_ranks(2)
 def test_gradients_are_summed_in_buckets():
     model = nn.Sequential(*(nn.Linear(512, 512) for _ in range(20)))
-    reference, x = copy.deepcopy(model), torch.randn(4, 512)
+    reference, x, begun = copy.deepcopy(model), torch.randn(4, 512), []
     reference(x).square().sum().backward()
     with global_mode():
         loss = model(x).square().sum()
         with gm.trace() as log:
+            model[0].weight.register_hook(lambda grad: begun.append(len(log.collectives)))
             loss.backward()
+    assert begun == [1]  # summing overlaps the backward pass
     assert 1 < len(log.collectives) <= 3
     assert log.bytes_sent == sum(weight.nbytes for weight in model.parameters())
     same([p.grad for p in model.parameters()], [p.grad for p in reference.parameters()])
@@ -207,6 +209,17 @@ def test_forward_mode_and_sparse_gradients():
         return table.weight.grad.to_dense(), tangents
 
     compare(program)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("layout", [sbp.auto, sbp.split(0)])
+def test_function_transforms(layout):
+    def program():
+        rows = nn.Linear(4, 4)(torch.randn(5, 4)).detach()
+        slope = torch.func.grad(lambda x: (x @ torch.ones(4, 4)).sin().sum())
+        return slope(rows), torch.vmap(slope)(rows)
+
+    compare(program, lambda: global_mode(sbp=layout))
 
 
 @on_ranks(2)
