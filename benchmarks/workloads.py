@@ -105,7 +105,7 @@ def ddpm():
 
 
 def stable_diffusion(count, steps):
-    pipe = tiny_models.stable_diffusion((128, 256), latent_size=16)
+    pipe = tiny_models.stable_diffusion((128, 256), latent_size=32)
     pipe.set_progress_bar_config(disable=True)
 
     def job(items):
@@ -176,7 +176,7 @@ def resnet(images_per_rank):
     return Workload(
         name,
         {DDP: lambda: step(wrapped, *own), OURS: ours},
-        rounds=9 if images_per_rank < 8 else 5,
+        rounds={1: 15, 4: 5}.get(images_per_rank, 3),
         tolerance=1e-3,
     )
 
@@ -184,8 +184,8 @@ def resnet(images_per_rank):
 WORKLOADS = {
     "unet": tiny_unet,
     "ddpm": ddpm,
-    "sd4": functools.partial(stable_diffusion, 4, steps=5),
-    "sd1": functools.partial(stable_diffusion, 1, steps=20),
+    "sd4": functools.partial(stable_diffusion, 4, steps=2),
+    "sd1": functools.partial(stable_diffusion, 1, steps=8),
     "minilm": embeddings,
     "generate": generate,
     **{f"resnet{count}": functools.partial(resnet, count) for count in (1, 4, 16)},
