@@ -66,6 +66,7 @@ def planning_times():
     gc.freeze()  # Or a collection that walks all of torch's objects lands in some plan's time.
     for source, target in itertools.product(layouts, repeat=2):
         geometry.seating.cache_clear()
+        plan.cache_clear()
         start = time.perf_counter()
         plan(source, target).elements_sent(600)
         times.append(time.perf_counter() - start)

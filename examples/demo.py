@@ -10,16 +10,19 @@ from ddpm import MODEL, save_grid
 from diffusers import DDIMPipeline
 
 import globalmode as gm
+from globalmode.script import once
 
 IMAGES, STEPS, PICTURE = 16, 20, Path("out/demo.png")
 
 
 def load() -> DDIMPipeline:
     try:
-        return DDIMPipeline.from_pretrained(MODEL)
-    except OSError:
-        print(f"Cannot download {MODEL}, so this uses a tiny random model, whose pictures are noise.")
+        folder = once(DDIMPipeline.download)(MODEL)  # so that all ranks get the model, or none does
+    except OSError as error:
+        print(f"Cannot download {MODEL} ({str(error).splitlines()[0]})")
+        print("This uses a tiny random model instead, whose pictures are noise.")
         return tiny_models.ddim()
+    return DDIMPipeline.from_pretrained(folder)
 
 
 def sample(pipe: DDIMPipeline, label: str, steps: int = STEPS) -> tuple[np.ndarray, float]:
