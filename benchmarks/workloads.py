@@ -9,7 +9,6 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from accelerate import PartialState
-from diffusers import DDIMPipeline
 from transformers import (
     AutoModel,
     AutoModelForCausalLM,
@@ -20,6 +19,7 @@ from transformers import (
 
 import globalmode as gm
 from examples import tiny_models
+from examples.ddpm import pretrained
 from globalmode import sbp
 
 OURS, ALONE, BY_HAND, DDP, DTENSOR = "globalmode", "one process", "split by hand", "DDP", "DTensor"
@@ -93,7 +93,7 @@ def tiny_unet():
 
 
 def ddpm():
-    pipe = DDIMPipeline.from_pretrained("google/ddpm-cifar10-32")
+    pipe = pretrained()
     pipe.set_progress_bar_config(disable=True)
 
     def job(seeds):

@@ -9,12 +9,16 @@ import argparse
 from pathlib import Path
 
 import torch
-from diffusers import DDIMPipeline
+from diffusers import DDIMPipeline, DDIMScheduler, UNet2DModel
 from PIL import Image
 
 import globalmode as gm
 
 MODEL = "google/ddpm-cifar10-32"
+
+
+def pretrained() -> DDIMPipeline:
+    return DDIMPipeline(UNet2DModel.from_pretrained(MODEL), DDIMScheduler.from_pretrained(MODEL))
 
 
 def save_grid(images: list[Image.Image], path: Path, columns: int = 8, zoom: int = 3) -> None:
@@ -39,7 +43,7 @@ def main() -> None:
     if min(args.images, args.steps) < 1:
         parser.error(f"--images and --steps must be at least 1, not {args.images} and {args.steps}")
 
-    pipe = DDIMPipeline.from_pretrained(MODEL)
+    pipe = pretrained()
     with gm.global_mode():
         pipe.to("cuda" if torch.cuda.is_available() else "cpu")
         generator = torch.Generator().manual_seed(args.seed)

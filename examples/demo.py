@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import tiny_models
 import torch
-from ddpm import MODEL, save_grid
+from ddpm import MODEL, pretrained, save_grid
 from diffusers import DDIMPipeline
 
 import globalmode as gm
@@ -15,14 +15,18 @@ from globalmode.script import once
 IMAGES, STEPS, PICTURE = 16, 20, Path("out/demo.png")
 
 
+def download() -> None:
+    pretrained()
+
+
 def load() -> DDIMPipeline:
     try:
-        folder = once(DDIMPipeline.download)(MODEL)  # so that all ranks get the model, or none does
+        once(download)()  # so that all ranks get the model, or none does
     except OSError as error:
         print(f"Cannot download {MODEL} ({str(error).splitlines()[0]})")
         print("This uses a tiny random model instead, whose pictures are noise.")
         return tiny_models.ddim()
-    return DDIMPipeline.from_pretrained(folder)
+    return pretrained()
 
 
 def sample(pipe: DDIMPipeline, label: str, steps: int = STEPS) -> tuple[np.ndarray, float]:

@@ -52,12 +52,10 @@ def test_explicit_forward_prints_the_same_values(tmp_path):
 
 
 def test_ddpm_writes_a_grid(tmp_path):
-    from diffusers import DDIMPipeline
-
-    from examples.ddpm import MODEL
+    from examples.ddpm import MODEL, pretrained
 
     try:
-        DDIMPipeline.download(MODEL)
+        pretrained()
     except OSError:
         pytest.skip(f"cannot download {MODEL}")
     done = run(tmp_path, 2, "ddpm.py", "--images", "3", "--steps", "2")
