@@ -25,7 +25,10 @@ def load() -> DDIMPipeline:
     except OSError as error:
         print(f"Cannot download {MODEL} ({str(error).splitlines()[0]})")
         print("This uses a tiny random model instead, whose pictures are noise.")
-        return tiny_models.ddim()
+        pipe = tiny_models.ddim()
+        # Undamped, a random denoiser is chaotic: over 20 steps it blows any rounding up to whole pixels.
+        pipe.unet.conv_out.weight.data *= 0.02
+        return pipe
     return pretrained()
 
 
