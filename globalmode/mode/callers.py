@@ -35,11 +35,10 @@ def is_layer() -> bool:
 
 def stays_plain() -> bool:
     """Whether the call makes weights or torch's own bookkeeping, which a block's sbp is not meant for."""
+    # torch.func wraps new tensors, and a piece cannot be such a wrapper.
+    if is_torch() or _torch.is_in_transform():
+        return True
     frame = _calling_frame()
-    if frame is not None and frame.f_code.co_filename.startswith(_TORCH):
-        return True
-    if _torch.is_in_transform():  # torch.func wraps new tensors, and a piece cannot be such a wrapper
-        return True
     while frame is not None:
         code = frame.f_code
         if code.co_name in _LOADERS and (code.co_name != "_apply" or code.co_filename.startswith(_TORCH)):
