@@ -1,6 +1,7 @@
 """The rewriter on the model code of the installed diffusers and transformers.
 
     python benchmarks/rewriter.py          # time beside libcst's own parse and metadata pass
+    python benchmarks/rewriter.py --growth # time on generated files of two sizes
     python benchmarks/rewriter.py --all    # every file rewrites, keeps its bytes and compiles
 
 Times are CPU times, and the two sides alternate file by file.
@@ -19,6 +20,7 @@ from pathlib import Path
 
 import libcst
 from globalmode_rewriter import RewriteError, rewrite_source
+from globalmode_rewriter.lines import unified_diff
 from libcst.metadata import MetadataWrapper, QualifiedNameProvider, ScopeProvider
 
 
@@ -74,6 +76,40 @@ def small_file():
     )
 
 
+# A file's first lines, and the lines that it repeats.
+SHAPES = {
+    "functions": ("", "def f{i}(x):\n    y = x + {i}\n    torch.save(y, 'a')\n    return y\n\n"),
+    "reused variables": ("", "x = x(x[0]) + 1\nwith open('a', 'w') as f:\n    f.save(x)\n"),
+    "notebook cells": (
+        "",
+        "import torch\nclass Net(torch.nn.Module):\n    def forward(self): pass\ntorch.save(Net(), 'a')\n",
+    ),
+    "subclasses": ("class C0(torch.nn.Module): pass\n", "class C{j}(C{i}):\n    def forward(self): pass\n"),
+    "tests of the rank": (
+        "import os\n",
+        "if os.environ['RANK']:\n    torch.save(1, 'a')\ntorch.save(1, 'b')\n",
+    ),
+    "odd spacing": ("try: pass\nexcept OSError : pass\n", "if(x): torch.save({i}, 'a')\npass\n"),
+    "shadowed imports": (
+        "",
+        "x{i} = 1\ntry: from torch import save\nexcept ImportError: save = None\nsave(1, 'a')\n",
+    ),
+}
+
+
+def growth(lines=(2500, 20000)):
+    def convert(source):
+        return unified_diff(source, rewrite_source(source).source, b"big.py")
+
+    print(f"Microseconds per line to rewrite and diff, at {lines[0]:,} and {lines[1]:,} lines")
+    for name, (start, unit) in SHAPES.items():
+        times = []
+        for count in lines:
+            body = "".join(unit.format(i=i, j=i + 1) for i in range(count // unit.count("\n")))
+            times.append(cpu_time(convert, f"import torch\n{start}{body}".encode())[0] / count * 1e6)
+        print(f"  {name}: {times[0]:.0f}, {times[1]:.0f}", flush=True)
+
+
 def check_all():
     counts = Counter()
     for file in model_files():
@@ -102,10 +138,13 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--all", action="store_true", help="check every file instead of timing a sample")
+    parser.add_argument("--growth", action="store_true", help="time generated files of two sizes")
     parser.add_argument("--files", type=int, default=40, help="how many files to time")
     args = parser.parse_args()
     if args.all:
         return check_all()
+    if args.growth:
+        return growth()
     compare(args.files)
     small_file()
 

@@ -12,6 +12,7 @@ import libcst as cst
 from libcst import metadata
 
 from globalmode_rewriter.result import Note
+from globalmode_rewriter.scopes import ScopeProvider, top_level_statements
 from globalmode_rewriter.survey import Survey
 from globalmode_rewriter.syntax import dotted
 
@@ -28,9 +29,12 @@ class Context:
         self.notes: list[Note] = []
         self.refusals: list[Note] = []
         self.is_converted = False
+        self.module_classes: dict[cst.ClassDef, bool] = {}
+        """For each class that was looked at, whether it may be an `nn.Module`."""
         self.alias = survey.alias or _unused_name(survey)
         self._wrapper = metadata.MetadataWrapper(tree, unsafe_skip_copy=True)
-        self._scopes = self._wrapper.resolve(metadata.ScopeProvider)
+        self._scopes = self._wrapper.resolve(ScopeProvider)
+        self._unconditional = top_level_statements(tree)
 
     def resolve(self, node: cst.CSTNode) -> set[str]:
         """The imported or built-in names that an expression may stand for: `th.save` gives `torch.save`."""
@@ -42,7 +46,7 @@ class Context:
             return {f"{module}.{name}" for module in self.survey.star_imports}
         imports = [binding for binding in bindings if isinstance(binding, metadata.ImportAssignment)]
         # A name with other bindings is shadowed, unless they stand in for an import that may fail.
-        if len(imports) < len(bindings) and any(self._is_unconditional(b.node) for b in imports):
+        if len(imports) < len(bindings) and any(b.node in self._unconditional for b in imports):
             return set()
         found = scope.get_qualified_names_for(node)
         return {each.name for each in found if each.source != metadata.QualifiedNameSource.LOCAL}
@@ -58,10 +62,13 @@ class Context:
             node = node.value
         if scope is None or not isinstance(node, cst.Name):
             return []
-        for access in scope.accesses[node]:
-            if access.node is node:
-                return list(access.referents)
-        return list(scope[node.value])
+        access = self._accesses.get(node)
+        return list(access.referents if access else scope[node.value])
+
+    @cached_property
+    def _accesses(self) -> dict[cst.CSTNode, metadata.Access]:
+        scopes = filter(None, set(self._scopes.values()))
+        return {access.node: access for scope in scopes for access in scope.accesses}
 
     def runtime(self, name: str) -> cst.Attribute:
         """A name of `globalmode.script`, which the file will then import."""
@@ -104,11 +111,16 @@ class Context:
         return not self.survey.skipped_lines.isdisjoint(range(first, last + 1))
 
     def _follows_keyword(self) -> bool:
-        if not _KEYWORD_WITHOUT_SPACE.search(self.survey.text):
+        if not self._keyword_ends:
             return False
         start = self._span(self.path[-1]).start
-        line = io.StringIO(self.survey.text, newline="").readlines()[start.line - 1]
-        return line[: start.column][-1:].isalpha()
+        return (start.line, start.column) in self._keyword_ends
+
+    @cached_property
+    def _keyword_ends(self) -> set[tuple[int, int]]:
+        """The line and column after each keyword that no space follows."""
+        lines = enumerate(io.StringIO(self.survey.text, newline=""), 1)
+        return {(n, found.end(1)) for n, line in lines for found in _KEYWORD_WITHOUT_SPACE.finditer(line)}
 
     def _span(self, node: cst.CSTNode) -> metadata.CodeRange:
         return self._positions[node]
@@ -117,18 +129,14 @@ class Context:
     def _positions(self) -> Mapping[cst.CSTNode, metadata.CodeRange]:
         return self._wrapper.resolve(metadata.PositionProvider)
 
-    def _is_unconditional(self, statement: cst.CSTNode) -> bool:
-        lines = (line for line in self._wrapper.module.body if isinstance(line, cst.SimpleStatementLine))
-        return any(statement is each for line in lines for each in line.body)
-
     def _is_for_some_ranks(self) -> bool:
-        return any(self._span(self.path[-1]).start.line in lines for lines in self._rank_branches)
+        return bool(self._rank_lines) and self._span(self.path[-1]).start.line in self._rank_lines
 
     @cached_property
-    def _rank_branches(self) -> list[range]:
+    def _rank_lines(self) -> set[int]:
         """The lines of each `if` that tests torchrun's RANK or LOCAL_RANK, or a variable set from one."""
         if "RANK" not in self.survey.text:
-            return []
+            return set()
         nodes = list(ast.walk(self.survey.tree))
         variables: set[str] = set()
 
@@ -143,7 +151,7 @@ class Context:
             if isinstance(node, ast.Assign) and reads_rank(node.value):
                 variables.update(target.id for target in node.targets if isinstance(target, ast.Name))
         branches = (node for node in nodes if isinstance(node, ast.If) and reads_rank(node.test))
-        return [range(node.lineno, (node.end_lineno or node.lineno) + 1) for node in branches]
+        return {line for node in branches for line in range(node.lineno, (node.end_lineno or 0) + 1)}
 
 
 def _unused_name(survey: Survey) -> str:

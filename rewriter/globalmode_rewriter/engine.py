@@ -1,6 +1,5 @@
 """Rewriting one file: bytes in, bytes out."""
 
-import difflib
 import io
 import re
 import sys
@@ -12,7 +11,7 @@ from typing import Any
 
 import libcst as cst
 
-from globalmode_rewriter import header, registry
+from globalmode_rewriter import header, lines, registry
 from globalmode_rewriter import rules as rules  # Importing the rules registers them.
 from globalmode_rewriter.context import Context
 from globalmode_rewriter.result import Note, Result, RewriteError
@@ -78,7 +77,7 @@ def _rewrite(source: bytes, found: Survey, file: str, may_enter: bool) -> Result
     context = Context(tree, found, file)
     converted = tree.visit(_Rewriter(context))
     if context.refusals:
-        return Result(source, [min(context.refusals)], left_alone=True)
+        return Result(source, [min(context.refusals)], left_alone=True, manages_ranks=True)
     notes = sorted(set(context.notes))
     enters = may_enter and (context.is_converted or header.may_reach_torch(found))
     if not (context.is_converted or enters):
@@ -105,8 +104,8 @@ def _restore_dropped_spaces(found: Survey, printed: str, converted: str) -> str:
     old, plain, new = (io.StringIO(text, newline="").readlines() for text in (found.text, printed, converted))
     last = found.tree.body[-1].end_lineno or len(old)  # Only comments follow, and they never change.
     del new[len(new) - len(plain[last:]) :]
-    for block in difflib.SequenceMatcher(None, plain[:last], new).get_matching_blocks():
-        new[block.b : block.b + block.size] = old[block.a : block.a + block.size]
+    for before, after in list(lines.unchanged(plain[:last], new)):
+        new[after] = old[before]
     ending = old[last - 1][len(old[last - 1].rstrip("\r\n")) :]
     return "".join([*new[:-1], new[-1].rstrip("\r\n"), ending, *old[last:]])
 

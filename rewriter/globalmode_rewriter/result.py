@@ -28,6 +28,8 @@ class Result:
     """The file did so before the rewrite, by hand or from an earlier one."""
     alias: str | None = None
     """The name under which a changed file imports the runtime."""
+    manages_ranks: bool = False
+    """Why it was left alone: it uses `torch.distributed`, or a library that does."""
 
 
 class RewriteError(ValueError):

@@ -19,7 +19,7 @@ def forward(function: cst.FunctionDef, module: Context) -> cst.FunctionDef:
     owner = next(
         (node for node in module.path[-2::-1] if isinstance(node, cst.ClassDef | cst.FunctionDef)), None
     )
-    if not isinstance(owner, cst.ClassDef) or not _may_be_module(owner, module, set()):
+    if not isinstance(owner, cst.ClassDef) or not _may_be_module(owner, module):
         return function
     for decorator in function.decorators:
         name = dotted(decorator.decorator) or ""
@@ -29,24 +29,20 @@ def forward(function: cst.FunctionDef, module: Context) -> cst.FunctionDef:
     return function.with_changes(decorators=[cst.Decorator(module.runtime("forward")), *function.decorators])
 
 
-def _may_be_module(definition: cst.ClassDef, module: Context, seen: set[cst.ClassDef]) -> bool:
+def _may_be_module(definition: cst.ClassDef, module: Context) -> bool:
+    known = module.module_classes
+    if definition not in known:
+        known[definition] = False  # Classes may name each other as bases.
+        bases = (base.value for base in definition.bases if not base.keyword)
+        known[definition] = any(_may_be_module_base(base, module) for base in bases)
+    return known[definition]
+
+
+def _may_be_module_base(base: cst.BaseExpression, module: Context) -> bool:
     """A base from another file may be a module, and the decorator does no harm to one that is not."""
-    seen.add(definition)
-    for base in definition.bases:
-        if base.keyword:
-            continue
-        for name in module.resolve(base.value):
-            package = name.partition(".")[0]
-            if name.startswith("torch.nn.") or (
-                package != "torch" and package not in sys.stdlib_module_names
-            ):
-                return True
-        for binding in module.bindings(base.value):
-            parent = getattr(binding, "node", None)
-            if (
-                isinstance(parent, cst.ClassDef)
-                and parent not in seen
-                and _may_be_module(parent, module, seen)
-            ):
-                return True
-    return False
+    for name in module.resolve(base):
+        package = name.partition(".")[0]
+        if name.startswith("torch.nn.") or (package != "torch" and package not in sys.stdlib_module_names):
+            return True
+    parents = (getattr(binding, "node", None) for binding in module.bindings(base))
+    return any(isinstance(parent, cst.ClassDef) and _may_be_module(parent, module) for parent in parents)
