@@ -1,6 +1,6 @@
 """Time globalmode beside its peers, taking turns in one run, with one thread per rank.
 
-    globalmode run -n 2 -m benchmarks.speed [WORKLOAD ...] [--chart docs/speed.svg]
+    globalmode run -n 2 -m benchmarks.speed [WORKLOAD ...] [--chart docs/speed.png]
 
 A time is the median over the rounds of the slowest rank's time, after a warm-up. A ratio is the median of
 each round's own ratio. Peak memory is the largest resident set of any rank during one more call (Linux).
@@ -99,7 +99,8 @@ def summary(m):
     peer = w.DDP if w.DDP in m.seconds else w.BY_HAND
     verdict = f"{m.ratio(w.OURS, peer):.2f}x the time of {peer}"
     if w.ALONE in m.seconds:
-        verdict += f"; {m.ratio(w.ALONE, w.OURS):.2f}x as fast as one process"
+        verdict += f"; {m.ratio(w.ALONE, w.OURS):.2f}x as fast as one thread"
+        verdict += f", and {m.ratio(w.THREADS, w.OURS):.2f}x as fast as {gm.world_size()} threads"
     return f"| {m.name} | {times} | {verdict} | {m.peak[w.OURS] / m.peak[peer]:.2f}x |"
 
 
@@ -116,7 +117,7 @@ def draw(measured, path):
         bars = axes.barh([i + shift for i in range(len(rows))], speedups, 0.36, color=colour, label=way)
         axes.bar_label(bars, fmt="%.2fx", padding=3, fontsize=9)
     axes.set_yticks(range(len(rows)), [m.name for m in rows])
-    axes.set_xlabel(f"speed-up over one process, on {gm.world_size()} CPU ranks with one thread each")
+    axes.set_xlabel(f"speed-up over one thread, on {gm.world_size()} CPU ranks with one thread each")
     axes.axvline(1, color="#57606a", linewidth=0.8, linestyle=":")
     axes.margins(x=0.1)
     axes.spines[["top", "right"]].set_visible(False)

@@ -24,6 +24,7 @@ from globalmode import sbp
 
 OURS, ALONE, BY_HAND, DDP, DTENSOR = "globalmode", "one process", "split by hand", "DDP", "DTensor"
 PLAIN, OP_BY_OP, DATA_PARALLEL = "plain PyTorch", "op by op", "data_parallel"
+THREADS = "one process with a thread per rank"
 
 
 @dataclass
@@ -43,6 +44,13 @@ def data_parallel_ways(job, items):
     def alone():
         return job(items) if gm.rank() == 0 else None
 
+    def threaded():
+        torch.set_num_threads(gm.world_size())
+        try:
+            return alone()
+        finally:
+            torch.set_num_threads(1)
+
     def by_hand():
         with PartialState(cpu=True).split_between_processes(items) as own:
             own_result = job(own) if own else None
@@ -54,7 +62,7 @@ def data_parallel_ways(job, items):
         with gm.global_mode():
             return gm.gather(job(items))
 
-    return {ALONE: alone, BY_HAND: by_hand, OURS: ours}
+    return {ALONE: alone, THREADS: threaded, BY_HAND: by_hand, OURS: ours}
 
 
 def generators(seeds):

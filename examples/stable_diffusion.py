@@ -7,9 +7,10 @@ It differs from the one-process program in two places: the `with` line, and one 
 """
 
 import argparse
-import codecs
+import math
 from pathlib import Path
 
+import charset_normalizer
 import torch
 from diffusers import StableDiffusionPipeline
 
@@ -17,19 +18,14 @@ import globalmode as gm
 
 
 def read_prompts(name: str) -> list[str]:
-    """One prompt per line. Windows editors also save UTF-16, and put a byte-order mark before UTF-8."""
+    """One prompt per line, in UTF-8 or, as Windows tools save it, in UTF-16."""
     try:
-        data = Path(name).read_bytes()
-        text = data.decode(
-            "utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
-        )
+        text = charset_normalizer.from_path(name, cp_isolation=["utf_8", "utf_16"], threshold=math.inf).best()
     except OSError as error:
         raise argparse.ArgumentTypeError(f"cannot read {name}: {error.strerror}") from None
-    except UnicodeError:
-        text = "\0"
-    if "\0" in text:
+    if text is None or "\0" in str(text):
         raise argparse.ArgumentTypeError(f"{name} is not UTF-8 text; save it as UTF-8")
-    prompts = [line.strip() for line in text.splitlines() if line.strip()]
+    prompts = [line.strip() for line in str(text).splitlines() if line.strip()]
     if not prompts:
         raise argparse.ArgumentTypeError(f"{name} has no prompts; put one on each line")
     return prompts

@@ -15,37 +15,37 @@ from globalmode.errors import RankMismatchError as RankMismatchError
 from globalmode.errors import RankTimeoutError as RankTimeoutError
 
 if TYPE_CHECKING:
+    from globalmode.api import GlobalTensor as GlobalTensor
+    from globalmode.api import current_global_mode as current_global_mode
+    from globalmode.api import data_parallel as data_parallel
+    from globalmode.api import from_local as from_local
+    from globalmode.api import gather as gather
+    from globalmode.api import global_mode as global_mode
+    from globalmode.api import to_global as to_global
+    from globalmode.comm.startup import placement as placement
     from globalmode.comm.tracing import trace as trace
-    from globalmode.comm.world import placement as placement
     from globalmode.comm.world import rank as rank
     from globalmode.comm.world import world_size as world_size
-    from globalmode.convert import from_local as from_local
-    from globalmode.convert import gather as gather
-    from globalmode.convert import to_global as to_global
     from globalmode.custom_op import op as op
     from globalmode.custom_op import register_rule as register_rule
-    from globalmode.dispatch import GlobalTensor as GlobalTensor
     from globalmode.dtensor import from_dtensor as from_dtensor
     from globalmode.dtensor import to_dtensor as to_dtensor
     from globalmode.layouts import Placement as Placement
-    from globalmode.mode import current_global_mode as current_global_mode
-    from globalmode.mode import data_parallel as data_parallel
-    from globalmode.mode import global_mode as global_mode
     from globalmode.rules.rule import Rule as Rule
 
 _HOMES = {
-    "data_parallel": "mode",
-    "GlobalTensor": "dispatch",
-    "current_global_mode": "mode",
-    "global_mode": "mode",
-    "from_local": "convert",
-    "gather": "convert",
-    "to_global": "convert",
+    "data_parallel": "api",
+    "GlobalTensor": "api",
+    "current_global_mode": "api",
+    "global_mode": "api",
+    "from_local": "api",
+    "gather": "api",
+    "to_global": "api",
     "Placement": "layouts",
     "Rule": "rules.rule",
     "from_dtensor": "dtensor",
     "op": "custom_op",
-    "placement": "comm.world",
+    "placement": "comm.startup",
     "rank": "comm.world",
     "register_rule": "custom_op",
     "to_dtensor": "dtensor",

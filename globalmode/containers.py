@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterable, MutableMapping
 from typing import Any
 
@@ -34,6 +35,36 @@ def leaves(value: Any) -> list[Any]:
     """All that nested containers hold, in the order in which `map_tensors` goes."""
     entries = enumerate(value) if isinstance(value, list | tuple) else _entries(value)
     return [value] if entries is None else [leaf for _, item in entries for leaf in leaves(item)]
+
+
+def named_leaves(value: Any, path: str = "") -> list[tuple[str, Any]]:
+    """Each leaf with its path, in an order that equal containers share however they were filled.
+
+    >>> named_leaves({"b": [1], "a": 2})
+    [("['a']", 2), ("['b'][0]", 1)]
+    """
+    if isinstance(value, list | tuple):
+        entries: Any = [(str(index), item) for index, item in enumerate(value)]
+    elif (found := _entries(value)) is None:
+        return [(path, value)]
+    else:
+        unnamed = itertools.count()
+        entries = [(_name(key) or f"key {next(unnamed)}", item) for key, item in found]
+        entries.sort(key=lambda entry: entry[0])
+    return [leaf for name, item in entries for leaf in named_leaves(item, f"{path}[{name}]")]
+
+
+def _name(key: Any) -> str | None:
+    """A key in words that are the same in every process. A tensor or a bare object has none."""
+    if isinstance(key, str):
+        return str.__repr__(key)
+    if isinstance(key, tuple | frozenset):
+        parts = list(map(_name, key))
+        names = list(filter(None, parts))
+        return None if None in parts else f"({', '.join(names if isinstance(key, tuple) else sorted(names))})"
+    if isinstance(key, torch.Tensor | torch.nn.Module):
+        return None
+    return None if " at 0x" in (text := repr(key)) else text
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:

@@ -8,12 +8,15 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from globalmode import _torch
-from globalmode.comm import agreement, world
-from globalmode.dispatch import GlobalTensor
+from globalmode.api import GlobalTensor
+from globalmode.comm import startup, world
+from globalmode.convert import local_pieces
+from globalmode.dispatch import redistribute
+from globalmode.engine import commands
 from globalmode.errors import LayoutError, PlacementError
 from globalmode.layouts import Layout, Placement
 from globalmode.sbp import Sbp, broadcast, partial_sum, split
-from globalmode.tensor import crossings, strides
+from globalmode.tensor import strides
 from globalmode.tensor.sharding import Sharding, all_ranks, unpartial
 
 _meshes: dict[Placement, DeviceMesh] = {}
@@ -28,13 +31,19 @@ def to_dtensor(tensor: torch.Tensor, device_mesh: DeviceMesh | None = None) -> D
     it is the one last converted from or to, if any. A plain tensor counts as broadcast.
     """
     if not isinstance(tensor, torch.Tensor) or isinstance(tensor, DTensor):
-        raise TypeError(f"to_dtensor() takes a global tensor, not a {type(tensor).__name__}.")
-    world.start()
+        raise TypeError(
+            f"to_dtensor() takes a global tensor, not a {type(tensor).__name__}. Try gm.to_global()."
+        )
+    if device_mesh is not None and not isinstance(device_mesh, DeviceMesh):
+        raise TypeError(
+            f"to_dtensor() takes a DeviceMesh, not {device_mesh!r}. Leave it out to use the tensor's ranks."
+        )
+    startup.start()
     with _torch.no_torch_function():
         if isinstance(tensor, GlobalTensor):
             placement, sbp = tensor.placement, tensor.sbp
         else:
-            agreement.note_tensor(tensor, "the plain tensor given to to_dtensor()")
+            commands.compare(tensor, "the plain tensor given to to_dtensor()")
             placement, sbp = all_ranks(tensor.device.type), (broadcast,)
         mesh = _mesh_for(placement) if device_mesh is None else device_mesh
         if mesh.ndim != len(sbp):
@@ -54,13 +63,17 @@ def from_dtensor(tensor: DTensor) -> GlobalTensor:
     """
     if not isinstance(tensor, DTensor):
         raise TypeError(f"from_dtensor() takes a DTensor, not a {type(tensor).__name__}. Try gm.to_global().")
-    world.start()
+    startup.start()
+    return _imported(tensor, compare=True)
+
+
+def _imported(tensor: DTensor, compare: bool = False) -> GlobalTensor:
     with _torch.no_torch_function():
         mesh = tensor.device_mesh
         sbp = tuple(map(_sbp_of, tensor.placements))
         layout = _chunked(_placement_of(mesh), sbp, tuple(tensor.shape))
         # A slice of a larger mesh has different ranks in different processes.
-        agreement.note(f"from_dtensor() of {layout}")
+        commands.compare(f"from_dtensor() of {layout}")
 
     def forward(source: Any) -> GlobalTensor:
         source = source.detach()
@@ -73,21 +86,26 @@ def from_dtensor(tensor: DTensor) -> GlobalTensor:
                 f"the DTensor's piece on rank {world.rank()} has shape {list(piece.shape)}, which does not "
                 f"fit {layout} as torch.chunk cuts it. For other cuts, use gm.from_local(d.to_local(), ...)."
             )
-        return crossings.from_piece(piece, layout)
+        if compare and local_pieces.has_replicas(
+            layout.placement, sbp
+        ):  # DTensor.from_local does not compare them
+            prints = commands.exchange(local_pieces.fingerprint(piece, layout.placement, sbp))
+            local_pieces.compare_replicas("from_dtensor", dict(enumerate(prints)), layout)
+        return redistribute.from_piece(piece, layout)
 
-    return crossings.cross(tensor, forward, lambda grad: _exported(grad, unpartial(layout), mesh))
+    return redistribute.differentiable(tensor, forward, lambda grad: _exported(grad, unpartial(layout), mesh))
 
 
 def _exported(tensor: torch.Tensor, layout: Layout, mesh: DeviceMesh) -> DTensor:
     if not isinstance(tensor, GlobalTensor) or tensor.global_layout != layout:
-        tensor = crossings.resharded(tensor, Sharding(layout))
+        tensor = redistribute.resharded(tensor, Sharding(layout))
 
     def forward(source: GlobalTensor) -> DTensor:
         shape, stride = source.shape, strides.dense(source.shape, source.stride())
         piece = source.to_local().detach()
         return DTensor.from_local(piece, mesh, _placements_of(layout), shape=shape, stride=stride)
 
-    return crossings.cross(tensor, forward, from_dtensor)
+    return redistribute.differentiable(tensor, forward, _imported)
 
 
 def _chunked(placement: Placement, sbp: tuple[Sbp, ...], shape: tuple[int, ...]) -> Layout:
@@ -118,7 +136,7 @@ def _placements_of(layout: Layout) -> tuple[Shard | Replicate | Partial, ...]:
 
 
 def _placement_of(mesh: DeviceMesh) -> Placement:
-    placement = world.placement(mesh.device_type, mesh.mesh)
+    placement = startup.placement(mesh.device_type, mesh.mesh)
     if not _ascends(placement):
         raise PlacementError(
             f"the ranks of the mesh, {placement.ranks}, do not ascend along each dimension, so DTensor's "
@@ -138,9 +156,9 @@ def _mesh_for(placement: Placement) -> DeviceMesh:
     if not dist.is_initialized():
         if world.world_size() > 1:
             raise PlacementError("to_dtensor() needs torch's process group, which has been destroyed.")
-        world.start_lone_group()
-    agreement.note(f"a new DeviceMesh for {placement}")
-    agreement.check()  # torch would hang, were a rank missing.
+        startup.start_lone_group()
+    commands.compare(f"a new DeviceMesh for {placement}")
+    commands.exchange(None)  # torch would hang, were a rank missing.
     return DeviceMesh(placement.type, placement.ranks)
 
 

@@ -5,6 +5,7 @@
 """
 
 import operator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
@@ -23,16 +24,22 @@ class Sbp:
     def __repr__(self) -> str:
         return f"split({self.dim})" if self.kind == "split" else self.kind
 
-    def __call__(self) -> "Sbp":
+    def __call__(self, *args: object) -> "Sbp":
         """OneFlow code also writes `sbp.broadcast()`."""
+        if args:
+            raise TypeError(
+                f"sbp.{self} takes no arguments, but got {', '.join(map(repr, args))}. "
+                f"Write sbp.{self} alone, and a tuple for several axes."
+            )
         return self
 
 
 def split(dim: int) -> Sbp:
     """Each rank holds a slice of dimension `dim`; a negative one counts from the end."""
-    if isinstance(dim, bool) or not hasattr(dim, "__index__"):
-        raise LayoutError(f"sbp.split() takes a dimension, not {dim!r}. Use sbp.split(0) for the batch.")
-    return Sbp("split", operator.index(dim))
+    with suppress(TypeError):
+        if not isinstance(dim, bool):
+            return Sbp("split", operator.index(dim))
+    raise LayoutError(f"sbp.split() takes a dimension, not {dim!r}. Use sbp.split(0) for the batch.")
 
 
 broadcast = Sbp("broadcast")

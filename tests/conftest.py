@@ -4,6 +4,7 @@ import inspect
 from collections import defaultdict
 
 import pytest
+import torch
 
 from tests import harness
 
@@ -12,6 +13,7 @@ _pools = defaultdict(harness.Pools)
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "on_ranks(*world_sizes, timeout, pool): run the body on real ranks")
+    torch.set_num_threads(1)  # On a busy machine, torch's threads spin while they wait for each other.
 
 
 def pytest_generate_tests(metafunc):

@@ -248,10 +248,10 @@ def _outcome(function, *args):
 def _start():
     import torch
 
-    from globalmode.comm import world
+    from globalmode.comm import startup
 
     torch.set_num_threads(1)
-    world.start()
+    startup.start()
     gc.freeze()  # Collections then neither walk torch's objects nor copy the pages shared with other ranks.
 
 

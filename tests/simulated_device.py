@@ -5,7 +5,7 @@ does, it has a random stream of its own, and `watch()` counts copies and the wai
 An asynchronous download holds rubbish until the next wait. Memory and arithmetic are really the CPU's.
 
 Installing it cannot be undone and makes it torch's accelerator, so only do that in a process of its own:
-see `on_devices` in `tests/devices`.
+see `on_devices` in `tests/devices`. For what only `torch.cuda` has, see `tests/simulated_cuda`.
 """
 
 import contextlib
@@ -52,6 +52,7 @@ class Activity:
 
 _watchers = []
 _downloads_under_way = []
+_events_under_way = []
 _libraries = []
 
 
@@ -77,7 +78,7 @@ def capture():
 
 def on_host(tensor):
     """The memory of a tensor as a CPU tensor, without being counted."""
-    if tensor.device.type != TYPE:
+    if tensor.device.type not in (TYPE, "cuda"):
         return tensor
     memory = getattr(tensor.untyped_storage(), "memory", None)
     with torch._C.DisableTorchFunction():
@@ -88,8 +89,26 @@ def on_host(tensor):
     return alias
 
 
+class Event:
+    """The device is as slow as it may be: an event has passed only once the host has waited."""
+
+    def record(self, stream=None):
+        _events_under_way.append(self)
+
+    def query(self):
+        if torch.sim.capturing:
+            raise RuntimeError("query: operation not permitted when stream is capturing")
+        return self not in _events_under_way
+
+    def synchronize(self):
+        if not self.query():
+            _sync("event")
+
+
 class Backend:
     """`torch.sim`, with the part of `torch.cuda`'s interface that torch and globalmode use."""
+
+    Event = Event
 
     def __init__(self):
         self.generator = torch.Generator()
@@ -108,6 +127,9 @@ class Backend:
 
     def current_device(self):
         return 0
+
+    def current_stream(self, device=None):
+        return None
 
     def device(self, device):
         return contextlib.nullcontext()
@@ -136,16 +158,25 @@ def install():
     if _libraries:
         return
     torch.utils.backend_registration._setup_privateuseone_for_python_backend(TYPE, Backend())
+    register_kernels("PrivateUse1", _run, _allocate, _allocate_on_host, {"_copy_from": _copy})
+
+    # deepcopy clones whole storages, with an allocator that a Python backend cannot have.
+    clone = torch.UntypedStorage.clone
+    torch.UntypedStorage.clone = lambda s: _storage(s.memory.clone()) if s.device.type == TYPE else clone(s)
+
+
+def register_kernels(key, run, allocate, allocate_on_host, copies):
+    """Serve every op of a dispatch key by `run(op, ...)`, and let the host's allocations be pinned."""
     kernels, fallback = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
     _libraries.extend([kernels, fallback])
-    fallback.fallback(_run, "PrivateUse1")
+    fallback.fallback(run, key)
 
     own = {
-        "empty.memory_format": functools.partial(_allocate, aten.empty.memory_format),
-        "empty_strided": functools.partial(_allocate, aten.empty_strided.default),
-        "_copy_from": _copy,
+        "empty.memory_format": functools.partial(allocate, aten.empty.memory_format),
+        "empty_strided": functools.partial(allocate, aten.empty_strided.default),
+        **copies,
         **{name: functools.partial(_overload(name).redispatch, _CPU) for name in _VIEWS},
-        **{name: functools.partial(_run, _overload(name)) for name in _WHOLE},
+        **{name: functools.partial(run, _overload(name)) for name in _WHOLE},
     }
     # Many ops would otherwise reach the fallback only as the several steps of their generic form.
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
@@ -153,23 +184,19 @@ def install():
         namespace, _, name = qualname.partition("::")
         is_generic = any(has_kernel(qualname, f"CompositeExplicitAutograd{x}") for x in ("", "NonFunctional"))
         if namespace == "aten" and is_generic and has_kernel(qualname, "CPU"):
-            own.setdefault(name, functools.partial(_run, _overload(name)))
+            own.setdefault(name, functools.partial(run, _overload(name)))
     for name, kernel in own.items():
-        kernels.impl(name, kernel, "PrivateUse1")
+        kernels.impl(name, kernel, key)
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # That a kernel is being replaced.
         for name in ("empty.memory_format", "empty_strided"):
             stock = torch.library.get_kernel(f"aten::{name}", "CPU")
-            kernels.impl(name, functools.partial(_allocate_on_host, stock), "CPU", with_keyset=True)
+            kernels.impl(name, functools.partial(allocate_on_host, stock), "CPU", with_keyset=True)
         kernels.impl("is_pinned", lambda tensor, device=None: _is_pinned(tensor), "CPU")
         kernels.impl(
             "_pin_memory", lambda t, device=None: torch.empty_like(t, pin_memory=True).copy_(t), "CPU"
         )
-
-    # deepcopy clones whole storages, with an allocator that a Python backend cannot have.
-    clone = torch.UntypedStorage.clone
-    torch.UntypedStorage.clone = lambda s: _storage(s.memory.clone()) if s.device.type == TYPE else clone(s)
 
 
 def _overload(name):
@@ -186,6 +213,7 @@ def _sync(cause):
     if torch.sim.capturing:
         raise RuntimeError(f"{cause}: operation not permitted when stream is capturing")
     _note("syncs", cause)
+    _events_under_way.clear()
     while _downloads_under_way:
         target, values = _downloads_under_way.pop(0)
         target.data.copy_(values)
@@ -257,20 +285,15 @@ def _run(op, *args, **kwargs):
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
         _check_devices(op, name, args, kwargs)
         _note("ops", (name, tuple(tensors[0].shape) if tensors else ()))
-        if _waits(op, name, args, kwargs):
+        if needs_values(op, name, args, kwargs):
             _sync(name)
 
         aliases = {id(tensor): on_host(tensor) for tensor in tensors}
         host_args, host_kwargs = tree_map_only(torch.Tensor, lambda t: aliases[id(t)], (args, kwargs))
-        # A number that torch had wrapped in a tensor arrives bare, which only another overload takes.
-        types = [str(argument.type) for argument in op._schema.arguments]
-        has_number = any(t == "Tensor" and isinstance(arg, int | float) for t, arg in zip(types, args))
-        if host_kwargs.get("device") is not None:
-            host_kwargs["device"] = torch.device("cpu")
         with (
             _own_random_stream() if torch.Tag.nondeterministic_seeded in op.tags else contextlib.nullcontext()
         ):
-            result = (op.overloadpacket if has_number else op)(*host_args, **host_kwargs)
+            result = call_on_host(op, host_args, host_kwargs)
 
         originals = {id(aliases[id(tensor)]): tensor for tensor in tensors}
         for tensor in tensors:
@@ -280,6 +303,15 @@ def _run(op, *args, **kwargs):
         return tree_map_only(
             torch.Tensor, lambda t: originals[id(t)] if id(t) in originals else _on_device(t), result
         )
+
+
+def call_on_host(op, args, kwargs):
+    # A number that torch had wrapped in a tensor arrives bare, which only another overload takes.
+    types = [str(argument.type) for argument in op._schema.arguments]
+    has_number = any(t == "Tensor" and isinstance(arg, int | float) for t, arg in zip(types, args))
+    if kwargs.get("device") is not None:
+        kwargs = kwargs | {"device": torch.device("cpu")}
+    return (op.overloadpacket if has_number else op)(*args, **kwargs)
 
 
 def _check_devices(op, name, args, kwargs):
@@ -307,7 +339,7 @@ def _check_devices(op, name, args, kwargs):
                 )
 
 
-def _waits(op, name, args, kwargs):
+def needs_values(op, name, args, kwargs):
     """Whether the host needs a value from the device: the result itself, or its shape."""
     if name in _INDEXING:
         return any(index is not None and index.dtype == torch.bool and not index.is_cpu for index in args[1])

@@ -15,6 +15,16 @@ from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._pytree import tree_flatten as tree_flatten
 from torch.utils._pytree import tree_map as tree_map
 
+from globalmode._torch.backward import after_backward as after_backward
+from globalmode._torch.backward import backward_pass_id as backward_pass_id
+from globalmode._torch.backward import backward_under as backward_under
+from globalmode._torch.backward import before_reading_grad as before_reading_grad
+from globalmode._torch.backward import current_node as current_node
+from globalmode._torch.backward import has_accumulation_hooks as has_accumulation_hooks
+from globalmode._torch.backward import in_backward as in_backward
+from globalmode._torch.backward import run_early as run_early
+from globalmode._torch.backward import saved_tensor_hooks as saved_tensor_hooks
+
 Op: TypeAlias = "torch._ops.OpOverload[..., Any]"
 Schema: TypeAlias = torch._C.FunctionSchema
 
@@ -96,17 +106,23 @@ def fake_tensors() -> Iterator[None]:
 # Tensors and subclasses
 
 make_wrapper: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
+forbid_data_ptr: Callable[[torch.Tensor], None] = torch._C._set_throw_on_mutable_data_ptr
+"""Have C++ code that asks for the tensor's data pointer raise, rather than follow a null pointer."""
+_make_subclass: Callable[..., Any] = torch.Tensor._make_subclass
+_no_dispatch = torch._C._DisableTorchDispatch
 no_subclass_function = torch._C.DisableTorchFunctionSubclass
 any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad
 has_storage: Callable[[torch.Tensor], bool] = torch._C._has_storage
 TensorBase = torch._C.TensorBase
 data_property: Any = TensorBase.__dict__["data"]
+_set_data = data_property.__set__
 parse_to: Callable[..., Any] = torch._C._nn._parse_to
 """What `.to()` makes of its arguments: device, dtype, non_blocking and memory format."""
 
 
 TRANSFORMED = "under forward-mode differentiation or torch.func"
 _forward_ad = torch.autograd.forward_ad
+_default_dtype = torch.get_default_dtype
 _any_autocast = torch._C._is_any_autocast_enabled
 is_in_transform = torch._C._are_functorch_transforms_active
 
@@ -116,7 +132,7 @@ def call_context() -> object:
     if _forward_ad._current_level >= 0 or is_in_transform():
         return TRANSFORMED
     if not _any_autocast():
-        return torch.get_default_dtype()
+        return _default_dtype()
     casts = [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")]
     extension = extension_device_type()
     if hasattr(torch, extension):
@@ -144,9 +160,31 @@ def heed_bits() -> None:
     _set_excluded(_NEGATIVE, False)
 
 
+def has_own_function(kind: Any) -> bool:
+    """Whether a subclass of Tensor takes part in `__torch_function__`, as `Parameter` does not."""
+    return kind.__torch_function__ is not torch._C._disabled_torch_function_impl
+
+
+def has_own_dispatch(tensor: torch.Tensor) -> bool:
+    """Whether a subclass runs its ops itself. The compiler's stand-ins and Python devices do not count."""
+    if type(tensor).__torch_dispatch__ is torch._C._disabled_torch_dispatch_impl:
+        return False
+    is_stand_in = type(tensor).__module__.startswith("torch._subclasses.")
+    return not is_stand_in and tensor.device.type != extension_device_type()
+
+
 def version(tensor: torch.Tensor) -> int | None:
     """How often the tensor's memory was written, if torch counts."""
     return None if tensor.is_inference() else tensor._version
+
+
+def with_version_of(source: torch.Tensor, tensor: torch.Tensor) -> Any:
+    """A new tensor like `tensor`, on its memory, that shares the version counter of `source`."""
+    with no_torch_function():
+        with _no_dispatch():
+            result = _make_subclass(type(tensor), source)
+        _set_data(result, tensor)
+    return result
 
 
 def base(tensor: torch.Tensor) -> torch.Tensor | None:
@@ -193,8 +231,25 @@ class DispatchMode(torch.utils._python_dispatch.TorchDispatchMode):
         return False
 
 
-def is_jit_tracing() -> bool:
-    return torch._C._is_tracing()
+is_jit_tracing: Callable[[], bool] = torch._C._is_tracing
+count_dispatch_modes = torch._C._len_torch_dispatch_stack
+
+
+def is_recording() -> bool:
+    """Whether `torch.jit.trace` or `make_fx` is recording a graph, into which no rank's piece may go."""
+    return is_jit_tracing() or _fx_recorder() is not None
+
+
+def _fx_recorder() -> Any:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
+
+
+def is_fx_constant(tensor: torch.Tensor) -> bool:
+    """Whether `make_fx` is recording real tensors, and this one does not come from its graph's inputs."""
+    recorder = _fx_recorder()
+    if recorder is None or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None:
+        return False
+    return tensor not in recorder.tracer.tensor_tracker
 
 
 def eager_only() -> AbstractContextManager[Any]:
@@ -261,17 +316,6 @@ def cuda_stream_handle(index: int) -> int:
     return torch._C._cuda_getCurrentRawStream(index)
 
 
-def is_hooked(module: torch.nn.Module) -> bool:
-    """Whether calling the module does more than its class's `forward`, as under offloading."""
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or "forward" in module.__dict__
-    )
-
-
 def is_intercepted() -> bool:
     """Whether a dispatch mode, a functorch transform or `torch.jit.trace` wants to see every op."""
     return bool(
@@ -280,56 +324,6 @@ def is_intercepted() -> bool:
         or torch._C._is_tracing()
         or torch.autograd.forward_ad._current_level >= 0
     )
-
-
-# Autograd
-
-ENGINE_FRAME = "_engine_run_backward"
-"""The innermost Python function while autograd works on the calling thread."""
-
-current_node: Callable[[], Any] = torch._C._current_autograd_node
-backward_pass_id = torch._C._current_graph_task_id
-
-
-def after_backward(callback: Callable[[], None]) -> None:
-    """Call back when the running backward pass is complete."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
-
-
-def run_early(node: Any) -> None:
-    """Have autograd run a node as soon as it is ready, and not in the order in which nodes were made."""
-    node._set_sequence_nr(2**62)
-
-
-def saved_tensor_hooks() -> object:
-    """The hooks that pack what autograd saves, as checkpointing installs them."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(True)
-
-
-def has_accumulation_hooks(leaf: torch.Tensor) -> bool:
-    return bool(leaf._post_accumulate_grad_hooks)
-
-
-@contextmanager
-def backward_under(mode: AbstractContextManager[Any]) -> Iterator[None]:
-    """Have the next backward pass run under a mode, which torch sets aside while it handles `backward()`."""
-    run = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
-
-    def run_under_mode(*args: Any, **kwargs: Any) -> Any:
-        torch.autograd._engine_run_backward = run  # type: ignore[attr-defined]
-        with mode:
-            return run(*args, **kwargs)
-
-    torch.autograd._engine_run_backward = run_under_mode  # type: ignore[attr-defined]
-    try:
-        yield
-    finally:
-        torch.autograd._engine_run_backward = run  # type: ignore[attr-defined]
-
-
-def in_backward() -> bool:
-    """Whether this thread is running a backward pass; on a GPU that is a thread of torch's own."""
-    return torch._C._current_graph_task_id() != -1
 
 
 # Files
@@ -355,6 +349,20 @@ def untraced() -> AbstractContextManager[Any]:
     if not torch._C._len_torch_dispatch_stack():
         return nullcontext()
     return torch.utils._python_dispatch._disable_current_modes()
+
+
+@contextmanager
+def unseen() -> Iterator[None]:
+    """For our own work on plain tensors, which no mode, transform or tracer of the user's may touch."""
+    tracer = torch._C._get_tracing_state() if is_jit_tracing() else None
+    if tracer is not None:
+        torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        with no_torch_function(), torch._C._DisableFuncTorch(), untraced():
+            yield
+    finally:
+        if tracer is not None:
+            torch._C._set_tracing_state(tracer)  # type: ignore[attr-defined]
 
 
 def when_compiler_loads(callback: Callable[[], None]) -> None:
@@ -390,6 +398,17 @@ Work: TypeAlias = "torch._C._distributed_c10d.Work"
 
 no_torch_function = torch._C.DisableTorchFunction
 """A context in which no `TorchFunctionMode` and no `__torch_function__` sees a call."""
+
+
+def unprofiled(start: Callable[..., Work], *args: Any) -> Work:
+    """Start communication that may outlast a profile. When it ended, it would write to the freed profile."""
+    if not torch._C._autograd._profiler_enabled():
+        return start(*args)
+    torch._C._autograd._enable_record_function(False)
+    try:
+        return start(*args)
+    finally:
+        torch._C._autograd._enable_record_function(True)
 
 
 def private_gloo(name: str, timeout: Any) -> Any:

@@ -3,9 +3,10 @@
 import dataclasses
 import importlib.util
 import operator
-from collections.abc import Callable, Container, Hashable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence, Set
 from contextlib import contextmanager
-from functools import partial, reduce, wraps
+from functools import cache, partial, reduce, wraps
 from typing import Any, TypeAlias
 
 import torch
@@ -29,8 +30,13 @@ def hide_from_compiler(paths: Sequence[str], entries: Sequence[Any]) -> None:
         frames.set_code_exec_strategy(function.__code__, frames.FrameExecStrategy(skip, skip))
 
 
-def compile_as_plain(cls: type[torch.Tensor], stand_in: Callable[[Any], torch.Tensor]) -> None:
-    """Have the compiler trace a subclass as a plain tensor with the geometry of its meta `stand_in`."""
+def compile_as_plain(
+    cls: type[torch.Tensor], stand_in: Callable[[Any], torch.Tensor], to_plain: Callable[[Any], torch.Tensor]
+) -> None:
+    """Have the compiler trace a subclass as a plain tensor with the geometry of its meta `stand_in`.
+
+    A graph that was compiled for plain tensors can only take a plain gradient, which `to_plain` gives.
+    """
     builder: Any = _dynamo("variables.builder")
     describer: Any = torch._subclasses.meta_utils.MetaTensorDescriber
     wrap, infer, describe = (
@@ -42,7 +48,8 @@ def compile_as_plain(cls: type[torch.Tensor], stand_in: Callable[[Any], torch.Te
     def describe_whole(self: Any, t: Any, **options: Any) -> Any:
         if not isinstance(t, cls):
             return describe(self, t, **options)
-        with no_torch_function(), untraced():
+        # An input is described at its first use, which may be inside torch.func.grad.
+        with no_torch_function(), untraced(), torch._C._DisableFuncTorch():
             grad = t.grad if t.is_leaf else None
             return dataclasses.replace(
                 describe(self, stand_in(t), **options),
@@ -54,16 +61,41 @@ def compile_as_plain(cls: type[torch.Tensor], stand_in: Callable[[Any], torch.Te
                 grad=None if grad is None else self.describe_tensor(grad),
             )
 
-    builder.VariableBuilder._wrap = lambda self, v: self.wrap_tensor(v) if type(v) is cls else wrap(self, v)
-    builder.infer_subclass_type = lambda value: None if type(value) is cls else infer(value)
+    def as_tangent(grad: Any, *_: Any) -> Any:
+        graph = getattr(getattr(current_node(), "_forward_cls", None), "_aot_id", None)
+        return grad if graph in _own_graphs else to_plain(grad)
+
+    builder.VariableBuilder._wrap = lambda self, v: (
+        self.wrap_tensor(v) if issubclass(type(v), cls) else wrap(self, v)
+    )
+    builder.infer_subclass_type = lambda value: None if issubclass(type(value), cls) else infer(value)
     describer.describe_tensor = describe_whole
-    cls.__coerce_same_metadata_as_tangent__ = _as_tangent  # type: ignore[attr-defined]
+    cls.__coerce_same_metadata_as_tangent__ = as_tangent  # type: ignore[attr-defined]
+    _break_graph_at({name for name in vars(cls) if not hasattr(torch.Tensor, name)})
+
+
+def _break_graph_at(methods: Container[str]) -> None:
+    """torch 2.11 puts a method that its stand-in lacks into the graph, and then fails to run it."""
+    variable = _dynamo("variables.tensor").TensorVariable
+    call_method = variable.call_method
+
+    def call(self: Any, tx: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+        if name in methods and not hasattr(traced_value(self.proxy.node), name):
+            _dynamo("exc").unimplemented(
+                gb_type="Method of a global tensor",
+                context=name,
+                explanation=f"{name}() needs the real tensor, and cannot be part of a graph.",
+                hints=[f"Call {name}() outside the compiled function, or allow graph breaks."],
+            )
+        return call_method(self, tx, name, *args, **kwargs)
+
+    variable.call_method = call
 
 
 TracedCall: TypeAlias = tuple[Any, Sequence[Any], dict[str, Any]]
 
 
-def compile_mode_as(cls: type, translate: Callable[..., list[TracedCall]], functions: Container[Any]) -> None:
+def compile_mode_as(cls: type, translate: Callable[..., list[TracedCall]], functions: Set[Any]) -> None:
     """Have the compiler look through a function mode, but for `functions`.
 
     For those, `translate(mode, func, args, kwargs)` gives the calls to trace. Each call after the first
@@ -72,6 +104,11 @@ def compile_mode_as(cls: type, translate: Callable[..., list[TracedCall]], funct
     variables: Any = _dynamo("variables")
     variable = _dynamo("variables.torch_function").TorchFunctionModeVariable
     inline = variable.call_torch_function
+    # The compiler shows a mode only the functions that it lists, and that list lacks some factories.
+    torch_variables = _dynamo("variables.torch")
+    listed = torch_variables.get_overridable_functions
+    torch_variables.get_overridable_functions = cache(lambda: listed() | functions)
+    _hide_from_methods(cls, but=functions)
 
     def call(self: Any, tx: Any, fn: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if type(self.value) is not cls:
@@ -103,6 +140,37 @@ def compile_mode_as(cls: type, translate: Callable[..., list[TracedCall]], funct
         return results[0]
 
     variable.call_torch_function = call
+
+
+def _hide_from_methods(mode_class: type, but: Set[Any]) -> None:
+    """Have tensors' methods and operators traced as if the mode were not there.
+
+    Under any mode the compiler takes another way, which steps into the methods that torch writes in Python,
+    fails in some (`unflatten`), and takes NumPy arrays for tensors.
+    """
+    tensor, builtin = _dynamo("variables").TensorVariable, _dynamo("variables").BuiltinVariable
+    call_method, call_operator = tensor.call_method, builtin._handle_insert_op_in_graph
+    seen = {name for name in dir(torch.Tensor) if any(getattr(torch.Tensor, name) is f for f in but)}
+
+    def unseen(call: Callable[..., Any], self: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
+        state = tx.symbolic_torch_function_state
+        stack = state.mode_stack
+        others = [mode for mode in stack if type(mode.value) is not mode_class]
+        if len(others) == len(stack):
+            return call(self, tx, *args, **kwargs)
+        state.mode_stack = deque(others)
+        try:
+            return call(self, tx, *args, **kwargs)
+        finally:
+            state.mode_stack = stack
+
+    def method(self: Any, tx: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+        call = call_method if name in seen else partial(unseen, call_method)
+        return call(self, tx, name, *args, **kwargs)
+
+    tensor.call_method = method
+    builtin._handle_insert_op_in_graph = lambda *args, **kwargs: unseen(call_operator, *args, **kwargs)
+    builtin.call_function_handler_cache.clear()
 
 
 def intercept_backends(mode_class: type, compile: Callable[..., Any]) -> None:
@@ -238,12 +306,6 @@ def ahead_of_time(
             )
     _own_graphs.update(range(first, next(aot.AOT_COUNTER)))
     return compiled  # type: ignore[no-any-return]
-
-
-def _as_tangent(grad: Any, *_: Any) -> Any:
-    """A graph that was compiled for plain tensors can only take a plain gradient."""
-    graph = getattr(getattr(current_node(), "_forward_cls", None), "_aot_id", None)
-    return grad if graph in _own_graphs else grad._plain_copy().detach()
 
 
 def record_graph(

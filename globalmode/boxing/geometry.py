@@ -1,7 +1,7 @@
-"""Boxes, and a layout seen as blocks, terms and replicas.
+"""Regions, and a layout seen as tiles, terms and replicas.
 
-The split axes cut a tensor into *blocks*. The partial axes make each block a sum of *terms*. The broadcast
-axes give each term several *replicas*. A rank of the placement holds one replica of one term of one block.
+The split axes cut a tensor into *tiles*. The partial axes make each tile a sum of *terms*. The broadcast
+axes give each term several *replicas*. A rank of the placement holds one replica of one term of one tile.
 """
 
 import math
@@ -11,70 +11,70 @@ from functools import lru_cache
 from itertools import accumulate, pairwise, product
 from typing import NamedTuple
 
-from globalmode.layouts import Box, Layout, Placement, balanced
+from globalmode.layouts import Layout, Placement, Region, balanced
 from globalmode.sbp import Sbp
 
 
-def volume(box: Box) -> int:
-    return math.prod([stop - start for start, stop in box])
+def volume(region: Region) -> int:
+    return math.prod([stop - start for start, stop in region])
 
 
-def intersection(a: Box, b: Box) -> Box:
-    """It has no volume if the boxes do not meet."""
+def intersection(a: Region, b: Region) -> Region:
+    """It has no volume if the regions do not meet."""
     return tuple([(start := max(i, j), max(start, min(m, n))) for (i, m), (j, n) in zip(a, b)])
 
 
-def cut(box: Box, most: int) -> list[Box]:
+def cut(region: Region, most: int) -> list[Region]:
     """At most `most` slabs of nearly one size, along the outermost dimension that gives such slabs.
 
     >>> cut(((0, 4), (0, 9)), 2), cut(((0, 3), (0, 9)), 2)
     ([((0, 2), (0, 9)), ((2, 4), (0, 9))], [((0, 3), (0, 5)), ((0, 3), (5, 9))])
     """
-    if most <= 1 or not box:
-        return [box]
-    sizes = [stop - start for start, stop in box]
+    if most <= 1 or not region:
+        return [region]
+    sizes = [stop - start for start, stop in region]
     even = (dim for dim, size in enumerate(sizes) if size % most == 0 or size >= 8 * most)
     dim = next(even, sizes.index(max(sizes)))
-    edges = list(accumulate(balanced(sizes[dim], min(most, sizes[dim])), initial=box[dim][0]))
-    return [(*box[:dim], span, *box[dim + 1 :]) for span in pairwise(edges)]
+    edges = list(accumulate(balanced(sizes[dim], min(most, sizes[dim])), initial=region[dim][0]))
+    return [(*region[:dim], span, *region[dim + 1 :]) for span in pairwise(edges)]
 
 
 class Seat(NamedTuple):
     """What one rank holds."""
 
-    block: int
+    tile: int
     term: int
     replica: int
 
 
 class Holdings:
-    """Who holds what in a layout. Blocks are numbered row-major over the split dimensions."""
+    """Who holds what in a layout. Tiles are numbered row-major over the split dimensions."""
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
         self.seats, self.holders = seating(layout.placement, layout.sbp)
         last = self.seats[layout.placement.flat[-1]]
-        self.blocks, self.terms, self.replicas = last.block + 1, last.term + 1, last.replica + 1
+        self.tiles, self.terms, self.replicas = last.tile + 1, last.term + 1, last.replica + 1
         self._spans = [list(pairwise(starts)) for starts in _starts(layout)]
-        self.boxes: list[Box] = list(product(*self._spans))
+        self.regions: list[Region] = list(product(*self._spans))
 
-    def overlaps(self, box: Box) -> Iterator[tuple[int, Box]]:
-        """Each block that shares elements with `box`, and the shared part."""
-        blocks: list[tuple[int, Box]] = [(0, ())]
-        for spans, indices, (low, high) in zip(self._spans, self._ranges(box), box):
+    def overlaps(self, region: Region) -> Iterator[tuple[int, Region]]:
+        """Each tile that shares elements with `region`, and the shared part."""
+        tiles: list[tuple[int, Region]] = [(0, ())]
+        for spans, indices, (low, high) in zip(self._spans, self._ranges(region), region):
             shared = [(i, (max(low, spans[i][0]), min(high, spans[i][1]))) for i in indices]
             shared = [(i, span) for i, span in shared if span[0] < span[1]]
-            blocks = [(n * len(spans) + i, (*part, span)) for n, part in blocks for i, span in shared]
-        return iter(blocks)
+            tiles = [(n * len(spans) + i, (*part, span)) for n, part in tiles for i, span in shared]
+        return iter(tiles)
 
-    def count_overlaps(self, box: Box) -> int:
+    def count_overlaps(self, region: Region) -> int:
         """At least as many as `overlaps` gives, without listing them."""
-        return math.prod(map(len, self._ranges(box)))
+        return math.prod(map(len, self._ranges(region)))
 
-    def _ranges(self, box: Box) -> list[range]:
+    def _ranges(self, region: Region) -> list[range]:
         return [
             range(bisect_right(starts, low) - 1, bisect_left(starts, high))
-            for starts, (low, high) in zip(_starts(self.layout), box)
+            for starts, (low, high) in zip(_starts(self.layout), region)
         ]
 
 
@@ -86,7 +86,7 @@ def _starts(layout: Layout) -> list[tuple[int, ...]]:
 def seating(
     placement: Placement, sbp: tuple[Sbp, ...]
 ) -> tuple[dict[int, Seat], dict[tuple[int, int], list[int]]]:
-    """Each rank's seat, and the replicas of each (block, term)."""
+    """Each rank's seat, and the replicas of each (tile, term)."""
     splits = sorted((entry.dim, axis) for axis, entry in enumerate(sbp) if entry.dim is not None)
     groups = [
         [axis for _, axis in splits],
@@ -101,5 +101,5 @@ def seating(
             for axis in axes:
                 indices[group] = indices[group] * placement.shape[axis] + coordinate[axis]
         seats[rank] = seat = Seat(*indices)
-        holders.setdefault((seat.block, seat.term), []).append(rank)
+        holders.setdefault((seat.tile, seat.term), []).append(rank)
     return seats, holders

@@ -63,13 +63,13 @@ def plan(source: Layout, target: Layout) -> Plan:
 def _first_name(routing: Routing) -> str:
     have, want = routing.source, routing.target
     if routing.is_local:
-        return "pad" if want.terms > have.terms else "keep" if want.boxes == have.boxes else "slice"
+        return "pad" if want.terms > have.terms else "keep" if want.regions == have.regions else "slice"
     if routing.is_shared:
         return "reduce_scatter" if routing.addends > 1 else "scatter"
     if routing.addends > 1:
-        return "all_reduce" if want.replicas > 1 else "reduce_scatter" if want.blocks > 1 else "reduce"
-    if want.replicas > 1 and want.blocks < max(have.blocks, 2):
-        return "all_gather" if have.blocks > 1 else "broadcast"
-    if want.blocks > 1:
-        return "all_to_all" if have.blocks > 1 else "scatter"
-    return "gather" if have.blocks > 1 else "send"
+        return "all_reduce" if want.replicas > 1 else "reduce_scatter" if want.tiles > 1 else "reduce"
+    if want.replicas > 1 and want.tiles < max(have.tiles, 2):
+        return "all_gather" if have.tiles > 1 else "broadcast"
+    if want.tiles > 1:
+        return "all_to_all" if have.tiles > 1 else "scatter"
+    return "gather" if have.tiles > 1 else "send"

@@ -1,6 +1,6 @@
 """Who sends which elements to whom.
 
-Source and target blocks intersect in *cells*. Each source term of a cell is added into one target term,
+Source and target tiles intersect in *cells*. Each source term of a cell is added into one target term,
 by preference one whose ranks hold it already. Then one of two schemes fills that term's replicas:
 
 - Direct, in one step: every replica fetches the terms that it lacks.
@@ -17,7 +17,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from globalmode.boxing.geometry import Holdings, cut, intersection, volume
-from globalmode.layouts import Box, Layout
+from globalmode.layouts import Layout, Region
 
 _SMALLEST_PART = 64  # Elements. Cutting finer adds messages, and spreads no load worth spreading.
 _MOST_SHARES = 4096  # Into which all the receivers together divide what they ask of a term's holders.
@@ -26,13 +26,13 @@ _SMALLEST_RELAYED = 1 << 14  # Elements. Below this, a second step costs more th
 
 class Send(NamedTuple):
     peer: int
-    region: Box
+    region: Region
 
 
 class Build(NamedTuple):
     """A region of the result: the sum, in this order, of what `sources` hold. One may be this rank."""
 
-    region: Box
+    region: Region
     sources: tuple[int, ...]
 
 
@@ -44,9 +44,9 @@ class Moves(NamedTuple):
 
 
 class _Cell(NamedTuple):
-    region: Box
-    source_block: int
-    target_block: int
+    region: Region
+    source_tile: int
+    target_tile: int
     target_term: int
 
 
@@ -62,13 +62,13 @@ class Routing:
         self._residents: dict[tuple[int, int], list[int]] = defaultdict(list)
         for rank, seat in want.seats.items():
             if rank in have.seats:
-                self._residents[have.seats[rank].block, seat.block].append(rank)
+                self._residents[have.seats[rank].tile, seat.tile].append(rank)
 
         self._homes: dict[tuple[int, int], dict[int, int]] = {}
         """For each cell with residents: the target term in which most of a source term's holders sit."""
         in_place = inhabited = with_all_replicas = 0
         for cell, ranks in self._residents.items():
-            elements = volume(intersection(have.boxes[cell[0]], want.boxes[cell[1]]))
+            elements = volume(intersection(have.regions[cell[0]], want.regions[cell[1]]))
             if not elements:
                 continue
             homes = self._homes[cell] = {}
@@ -89,8 +89,8 @@ class Routing:
             # Two ranks that hold a term each can swap them: as few bytes, and both add the same numbers.
             self.is_shared = not (have.terms == 2 and want.terms == 1 and with_all_replicas == size)
         else:
-            senders = sum(volume(box) > 0 for box in have.boxes) * have.terms * have.replicas
-            receivers = sum(volume(box) > 0 for box in want.boxes) * want.replicas
+            senders = sum(volume(region) > 0 for region in have.regions) * have.terms * have.replicas
+            receivers = sum(volume(region) > 0 for region in want.regions) * want.replicas
             self.is_shared = receivers > 2 * senders and want.replicas > 2 and size >= _SMALLEST_RELAYED
 
     def first_step(self, rank: int) -> Moves:
@@ -124,9 +124,9 @@ class Routing:
         return moves
 
     def _first_sends(self, rank: int) -> Iterator[Send]:
-        block, term, _ = self.source.seats[rank]
-        for target_block, region in self.target.overlaps(self.source.boxes[block]):
-            cell = _Cell(region, block, target_block, self._home(block, target_block, term))
+        tile, term, _ = self.source.seats[rank]
+        for target_tile, region in self.target.overlaps(self.source.regions[tile]):
+            cell = _Cell(region, tile, target_tile, self._home(tile, target_tile, term))
             if self.is_shared:
                 parts = self._shared_parts(cell, self._needy(cell))
             else:
@@ -144,34 +144,34 @@ class Routing:
 
     # Which source terms go into which target term
 
-    def _home(self, source_block: int, target_block: int, term: int) -> int:
+    def _home(self, source_tile: int, target_tile: int, term: int) -> int:
         if self.target.terms == 1:
             return 0
-        homes = self._homes.get((source_block, target_block), {})
+        homes = self._homes.get((source_tile, target_tile), {})
         if term in homes:
             return homes[term]
         if self.target.replicas == 1:
-            return (source_block + term) % self.target.terms
+            return (source_tile + term) % self.target.terms
         # Every target term in use must be copied to its replicas, so use no more of them than needed.
-        return next(iter(homes.values()), source_block % self.target.terms)
+        return next(iter(homes.values()), source_tile % self.target.terms)
 
     def _terms(self, cell: _Cell) -> Sequence[int]:
         terms = range(self.source.terms)
         if self.target.terms == 1:
             return terms
-        return [t for t in terms if self._home(cell.source_block, cell.target_block, t) == cell.target_term]
+        return [t for t in terms if self._home(cell.source_tile, cell.target_tile, t) == cell.target_term]
 
     def _addends(self, cell: _Cell) -> int:
         """How many `_terms` there are. A sender asks for every cell, so this does not list them."""
         total, count = self.source.terms, self.target.terms
         if count == 1:
             return total
-        homes = self._homes.get((cell.source_block, cell.target_block), {})
+        homes = self._homes.get((cell.source_tile, cell.target_tile), {})
         at_home = sum(home == cell.target_term for home in homes.values())
         if self.target.replicas == 1:
-            dealt = range((cell.target_term - cell.source_block) % count, total, count)
+            dealt = range((cell.target_term - cell.source_tile) % count, total, count)
             return at_home + len(dealt) - sum(term in dealt for term in homes)
-        takes_strangers = self._home(cell.source_block, cell.target_block, -1) == cell.target_term
+        takes_strangers = self._home(cell.source_tile, cell.target_tile, -1) == cell.target_term
         return at_home + takes_strangers * (total - len(homes))
 
     def _most_addends(self, all_cells_inhabited: bool) -> int:
@@ -182,27 +182,27 @@ class Routing:
             return -(-total // count)  # Near enough: it only names the step.
         if not all_cells_inhabited:
             return total
-        cells = (_Cell((), *blocks, t) for blocks, homes in self._homes.items() for t in set(homes.values()))
+        cells = (_Cell((), *tiles, t) for tiles, homes in self._homes.items() for t in set(homes.values()))
         return max(map(self._addends, cells), default=1)
 
     # Which replicas build which part of a cell
 
     def _cells_to_build(self, rank: int) -> Iterator[_Cell]:
         if rank in self.target.seats:
-            block, term, _ = self.target.seats[rank]
-            for source_block, region in self.source.overlaps(self.target.boxes[block]):
-                cell = _Cell(region, source_block, block, term)
+            tile, term, _ = self.target.seats[rank]
+            for source_tile, region in self.source.overlaps(self.target.regions[tile]):
+                cell = _Cell(region, source_tile, tile, term)
                 if self._addends(cell):
                     yield cell
 
     def _replicas(self, cell: _Cell) -> list[int]:
-        return self.target.holders[cell.target_block, cell.target_term]
+        return self.target.holders[cell.target_tile, cell.target_term]
 
     def _keepers(self, cell: _Cell) -> list[int]:
         """The replicas that hold one of the cell's terms."""
-        blocks = cell.source_block, cell.target_block
-        ranks = [r for r in self._residents.get(blocks, ()) if self.target.seats[r].term == cell.target_term]
-        return [r for r in ranks if self._home(*blocks, self.source.seats[r].term) == cell.target_term]
+        tiles = cell.source_tile, cell.target_tile
+        ranks = [r for r in self._residents.get(tiles, ()) if self.target.seats[r].term == cell.target_term]
+        return [r for r in ranks if self._home(*tiles, self.source.seats[r].term) == cell.target_term]
 
     def _needy(self, cell: _Cell) -> list[int]:
         """The replicas that do not hold the cell's value."""
@@ -210,20 +210,20 @@ class Routing:
             return self._replicas(cell)
         return [rank for rank in self._replicas(cell) if rank not in keepers]
 
-    def _shared_parts(self, cell: _Cell, needy: list[int]) -> list[tuple[int, Box]]:
+    def _shared_parts(self, cell: _Cell, needy: list[int]) -> list[tuple[int, Region]]:
         if not needy:
             return []
         builders = self._keepers(cell) if self._addends(cell) > 1 else []
         most = len(builders)
         if not builders:
-            # The cells of a block take turns, so that a replica builds about one part in all.
+            # Each cell of a tile starts at a later replica, so that each builds about one part of the tile.
             builders = needy
-            most = -(-len(needy) // self.source.count_overlaps(self.target.boxes[cell.target_block]))
+            most = -(-len(needy) // self.source.count_overlaps(self.target.regions[cell.target_tile]))
         parts = cut(cell.region, min(most, volume(cell.region) // _SMALLEST_PART))
-        turn = cell.source_block * len(parts)
-        return [(builders[(turn + index) % len(builders)], part) for index, part in enumerate(parts)]
+        first = cell.source_tile * len(parts)
+        return [(builders[(first + index) % len(builders)], part) for index, part in enumerate(parts)]
 
-    def _parts_built_by(self, rank: int, cell: _Cell) -> list[Box]:
+    def _parts_built_by(self, rank: int, cell: _Cell) -> list[Region]:
         if not self.is_shared or (self._addends(cell) == 1 and rank in self._keepers(cell)):
             return [cell.region]
         return [part for builder, part in self._shared_parts(cell, self._needy(cell)) if builder == rank]
@@ -231,7 +231,7 @@ class Routing:
     # Which holders of a term supply a builder
 
     def _supplier(self, builder: int, cell: _Cell, term: int) -> int:
-        holders = self.source.holders[cell.source_block, term]
+        holders = self.source.holders[cell.source_tile, term]
         return holders[self._first_holder(builder, cell, term)]
 
     def _first_holder(self, builder: int, cell: _Cell, term: int) -> int:
@@ -239,26 +239,26 @@ class Routing:
         if seat is not None:
             return seat.replica  # Itself if it holds the term; else its neighbour along the placement's axes.
         seat = self.target.seats[builder]
-        return (seat.block * self.target.replicas + seat.replica + seat.term + term) % self.source.replicas
+        return (seat.tile * self.target.replicas + seat.replica + seat.term + term) % self.source.replicas
 
-    def _share_count(self, builder: int, cell: _Cell, term: int, part: Box) -> int:
+    def _share_count(self, builder: int, cell: _Cell, term: int, part: Region) -> int:
         """Among how many holders a copy is divided. On the same ranks, neighbours balance the load."""
         if self.source.replicas == 1 or self._same_ranks:
             return 1
         seat = self.source.seats.get(builder)
-        if seat is not None and (seat.block, seat.term) == (cell.source_block, term):
+        if seat is not None and (seat.tile, seat.term) == (cell.source_tile, term):
             return 1
         # Many receivers need fewer shares each, since they begin at different holders.
         most = min(self.source.replicas, max(1, _MOST_SHARES // len(self.target.seats)))
         return min(most, volume(part) // _SMALLEST_PART)
 
-    def _suppliers(self, builder: int, cell: _Cell, term: int, part: Box) -> list[tuple[int, Box]]:
-        holders = self.source.holders[cell.source_block, term]
+    def _suppliers(self, builder: int, cell: _Cell, term: int, part: Region) -> list[tuple[int, Region]]:
+        holders = self.source.holders[cell.source_tile, term]
         first = self._first_holder(builder, cell, term)
         shares = cut(part, self._share_count(builder, cell, term, part))
         return [(holders[(first + index) % len(holders)], share) for index, share in enumerate(shares)]
 
-    def _share_of(self, rank: int, builder: int, cell: _Cell, term: int, part: Box) -> Box | None:
+    def _share_of(self, rank: int, builder: int, cell: _Cell, term: int, part: Region) -> Region | None:
         if self.source.replicas == 1:
             return part
         return dict(self._suppliers(builder, cell, term, part)).get(rank)

@@ -6,7 +6,7 @@ from collections import defaultdict
 import torch
 
 from globalmode import _torch
-from globalmode.boxing.devices import moved
+from globalmode.boxing.device_copies import moved
 from globalmode.boxing.executor import box
 from globalmode.comm import objects, tracing, transport, world
 from globalmode.errors import LayoutError, RankMismatchError

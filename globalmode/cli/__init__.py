@@ -29,6 +29,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             name, help=purpose, description=f"{purpose.capitalize()}.", allow_abbrev=False
         )
         if words[:1] == [name]:  # the other commands' imports would only slow this one down
+            if name != "rewrite" and not hasattr(os, "killpg"):
+                parser.error(
+                    f"{name} needs Linux or macOS. On Windows, use `globalmode rewrite` and torchrun."
+                )
             command = import_module(f"globalmode.cli.{name}")
             command.add_arguments(subparser)
     args = parser.parse_args(words)

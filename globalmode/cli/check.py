@@ -8,13 +8,15 @@ import sys
 import tempfile
 from pathlib import Path
 
+from globalmode.check.compare import COARSE_TOLERANCES, DEFAULT_TOLERANCE, Comparer
+from globalmode.check.diagnosis import Diagnosis, diagnose
+from globalmode.check.runs import Runs, differences
+from globalmode.check.sandbox import unlock
 from globalmode.cli.options import add_job_arguments, job_from
-from globalmode.launch import signals
-from globalmode.launch.check.compare import COARSE_TOLERANCES, DEFAULT_TOLERANCE, Comparer
-from globalmode.launch.check.runs import Run, Runs, differences
 from globalmode.launch.job import LaunchError
-from globalmode.launch.summary import plural, summarize
-from globalmode.launch.supervise import local_ranks
+from globalmode.launch.launcher import signals
+from globalmode.launch.launcher.supervise import local_ranks
+from globalmode.launch.report.summary import plural, summarize
 
 MOST_SHOWN = 10
 
@@ -26,7 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--tolerance",
         type=_tolerance,
         metavar="T",
-        help=f"floats may differ by T * (1 + |value|) (default: {DEFAULT_TOLERANCE:g}; {coarse})",
+        help=f"floats may differ by T * (1 + |value|) "
+        f"(default: {DEFAULT_TOLERANCE:g}; {coarse}; more where the script amplifies rounding)",
     )
     parser.add_argument(
         "--ignore",
@@ -73,13 +76,19 @@ def main(args: argparse.Namespace) -> int:
             print(f"The outputs are in {kept / 'one'} and {kept / 'ranks'}.")
     finally:
         if (work / "journal").exists() and any((work / "journal").iterdir()):
-            _say(f"not all of your files could be put back; their copies are in {work / 'journal'}")
+            _say(f"the backups of your files are kept in {work / 'journal'}")
         else:
+            unlock(work)
             shutil.rmtree(work, ignore_errors=True)
     return status
 
 
 def _check(runs: Runs, ranks: int, comparer: Comparer) -> int:
+    if not runs.sees_all_writes:
+        _say(
+            "this system does not let check watch system calls. What a subprocess or a native library (HDF5, "
+            "OpenCV) writes through an absolute path or a link will not be undone."
+        )
     _say("running in one process")
     one = runs.run("one", ranks=1)
     if one.outcome.status:
@@ -101,58 +110,60 @@ def _check(runs: Runs, ranks: int, comparer: Comparer) -> int:
     )
     found = differences(one.outputs, many.outputs, comparer)
     lines = len(one.outputs.stdout.read_bytes().splitlines())
+    compared = f"{plural(lines, 'line')} of stdout, {plural(len(one.outputs.files), 'file')}"
     if not found and (lines or one.outputs.files):
-        compared = f"{plural(lines, 'line')} of stdout, {plural(len(one.outputs.files), 'file')}"
         print(f"SAME in one process and on {ranks} ranks ({given}): {compared}.")
         return 0
-    if found:
-        print(f"DIFFERENT in one process and on {ranks} ranks ({given}):")
-        for name, problem in list(found.items())[:MOST_SHOWN]:
-            print(runs.at_home(f"  {name}: {problem}").encode(errors="replace").decode(), flush=True)
-        if len(found) > MOST_SHOWN:
-            print(f"  and {plural(len(found) - MOST_SHOWN, 'more file')}")
-    else:
+    if not found:
         _say("the script prints and writes nothing")
 
     _say("running both again to compare each module's output")
-    matched, culprit, unsteady = _compare_modules(runs, one, ranks, comparer)
-    if not found and not culprit:
-        if not matched:
+    diagnosis = diagnose(runs, one, many, ranks, comparer, _say)
+    if not diagnosis.outputs and not diagnosis.culprit:
+        if not found and not diagnosis.matched:
             _say("the script calls no module either, so there is nothing to check. Print or save a result.")
             return 2
-        print(f"SAME in one process and on {ranks} ranks ({given}): {plural(matched, 'module call')}.")
+        compared = f"{compared}, " * bool(found) + plural(diagnosis.matched, "module call")
+        if not diagnosis.spread:
+            print(f"SAME in one process and on {ranks} ranks ({given}): {compared}.")
+            return 0
+        print(f"SAME in one process and on {ranks} ranks, up to amplified rounding: {compared}.")
+        print(
+            f"Values differ by up to {diagnosis.spread.largest_excused:.2g}; other rounding in one process "
+            f"moves them by up to {diagnosis.spread.largest:.2g}." + f" Past the {given}:" * bool(found)
+        )
+        _show(found, runs)
         return 0
-    if not found:
-        print(f"DIFFERENT in one process and on {ranks} ranks ({given}).")
-    if culprit:
-        print(f"First module whose output differs: {culprit}")
-    elif matched:
-        print(
-            f"No module's output differs ({plural(matched, 'call')} compared): look at the code outside them."
-        )
-    if unsteady := [name for name in unsteady if name in found]:
-        print(
-            f"{', '.join(unsteady[:MOST_SHOWN])} also differed between two runs in one process. "
-            "Does the script use a clock, a process id or a seed of its own choosing? "
-            "--ignore REGEX skips lines and files."
-        )
+    print(f"DIFFERENT in one process and on {ranks} ranks ({given}){':' if diagnosis.outputs else '.'}")
+    _show(diagnosis.outputs, runs)
+    _explain(diagnosis, runs)
     return 1
 
 
-def _compare_modules(
-    runs: Runs, first: Run, ranks: int, comparer: Comparer
-) -> tuple[int, str | None, list[str]]:
-    """Hooks change how modules are run, so they are kept out of the runs whose outputs are judged."""
-    from globalmode.launch.check.probe import first_difference
+def _show(found: dict[str, str], runs: Runs) -> None:
+    for name, problem in list(found.items())[:MOST_SHOWN]:
+        print(runs.at_home(f"  {name}: {problem}").encode(errors="replace").decode())
+    if len(found) > MOST_SHOWN:
+        print(f"  and {plural(len(found) - MOST_SHOWN, 'more file')}")
 
-    one = runs.run("probed-one", ranks=1, probe=True)
-    many = runs.run("probed-ranks", ranks=ranks, probe=True)
-    for run in (one, many):
-        if run.outcome.status:
-            _say(f"with hooks on its modules, the script failed:\n{runs.at_home(run.outcome.message)}")
-    matched, culprit = first_difference(one.recording, many.recording, comparer)
-    unsteady = [] if one.outcome.status else list(differences(first.outputs, one.outputs, comparer))
-    return matched, culprit and runs.at_home(culprit), unsteady
+
+def _explain(diagnosis: Diagnosis, runs: Runs) -> None:
+    if diagnosis.culprit:
+        print(f"First module whose output differs: {runs.at_home(diagnosis.culprit)}")
+    elif diagnosis.matched and not diagnosis.sensitive:
+        calls = plural(diagnosis.matched, "call")
+        print(f"No module's output differs ({calls} compared): look at the code outside them.")
+    if diagnosis.unsteady:
+        print(
+            f"{', '.join(diagnosis.unsteady[:MOST_SHOWN])} also differed between two runs in one process. "
+            "Does the script use a clock, a process id or a seed of its own choosing? "
+            "--ignore REGEX skips lines and files."
+        )
+    if diagnosis.sensitive:
+        print(
+            f"{', '.join(diagnosis.sensitive[:MOST_SHOWN])} also changed in one process when its sums were "
+            "rounded differently, but that does not account for the above. A shorter run amplifies less."
+        )
 
 
 def _say(text: str) -> None:

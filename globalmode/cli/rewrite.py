@@ -1,8 +1,6 @@
 """`globalmode rewrite`: convert files and trees. Nothing here imports torch."""
 
 import argparse
-import difflib
-import io
 import os
 import shutil
 import signal
@@ -13,7 +11,6 @@ from pathlib import Path
 
 UNCHANGED, WOULD_CHANGE, FAILED = 0, 1, 2
 _STDIN = Path("-")
-_NO_NEWLINE = b"\n\\ No newline at end of file\n"
 _BYTES_FOR_A_PROCESS = 50_000  # With less to do, starting a process takes longer than the work.
 
 
@@ -171,6 +168,7 @@ def _rewrite(path: Path) -> _Outcome:
 
 def _deliver(outcome: _Outcome, args: argparse.Namespace, base: Path) -> None:
     from globalmode_rewriter.files import replace
+    from globalmode_rewriter.lines import unified_diff
 
     path, before, after = outcome.path, outcome.before, outcome.after
     if before is None or after is None:
@@ -188,14 +186,7 @@ def _deliver(outcome: _Outcome, args: argparse.Namespace, base: Path) -> None:
     elif args.check:
         _print(os.fsencode(f"would rewrite {_label(path)}\n"))
     else:
-        _print(_diff(before, after, os.fsencode(_label(path))))
-
-
-def _diff(before: bytes, after: bytes, label: bytes) -> bytes:
-    """A diff of the bytes as they are, which `patch -p0` applies."""
-    old, new = (io.BytesIO(data).readlines() for data in (before, after))
-    lines = difflib.diff_bytes(difflib.unified_diff, old, new, label, label)
-    return b"".join(line if line.endswith(b"\n") else line + _NO_NEWLINE for line in lines)
+        _print(unified_diff(before, after, os.fsencode(_label(path))))
 
 
 def _copy(path: Path, target: Path) -> None:

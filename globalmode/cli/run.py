@@ -7,11 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from globalmode.cli.options import add_job_arguments, count, job_from
-from globalmode.launch import signals
 from globalmode.launch.job import Cluster, LaunchError
-from globalmode.launch.report import require_writable, write_report
-from globalmode.launch.summary import summarize
-from globalmode.launch.supervise import launch
+from globalmode.launch.launcher import signals
+from globalmode.launch.launcher.supervise import launch
+from globalmode.launch.report.page import require_writable, write_report
+from globalmode.launch.report.summary import summarize
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

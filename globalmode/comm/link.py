@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 from globalmode import _torch
-from globalmode.comm.source import caller
+from globalmode.comm.source_lines import caller
 from globalmode.errors import GlobalModeError, RankLostError, RankTimeoutError
 
 Message = tuple[int, torch.Tensor]
@@ -30,7 +30,7 @@ _LENGTH = struct.Struct("<q")
 class Header(NamedTuple):
     """What a message of a round says before its body. The link gives the fields no meaning."""
 
-    digest: int
+    signature: int
     ready: int
     length: int
 
@@ -50,7 +50,7 @@ class Link:
 
     def __init__(self, gloo: Any, timeout: float) -> None:
         self.gloo = gloo
-        self.nccl: torch.distributed.ProcessGroup | None = None
+        self.nccl: Any = None
         self.nccl_is_open = False
         self.rank: int = gloo.rank()
         self.size: int = gloo.size()
@@ -71,7 +71,7 @@ class Link:
 
     # Rounds: post(), then collect(), then body() or unpack().
 
-    def post(self, digest: int, ready: int, bodies: Mapping[int, Sequence[torch.Tensor]]) -> None:
+    def post(self, signature: int, ready: int, bodies: Mapping[int, Sequence[torch.Tensor]]) -> None:
         """Send this rank's message to every peer, without waiting."""
         if self.broken is not None:
             raise type(self.broken)(f"the ranks cannot communicate since an earlier error: {self.broken}")
@@ -89,10 +89,10 @@ class Link:
                 start, end = end, end + part.numel()
                 outbox.tensor[start:end].copy_(part)
             length = end - _WIRE_HEADER.size
-            _WIRE_HEADER.pack_into(outbox.memory, 0, self._round, digest, ready, length)
+            _WIRE_HEADER.pack_into(outbox.memory, 0, self._round, signature, ready, length)
             try:
                 message = outbox.tensor[:end] if length else outbox.head
-                self._sends[peer] = self.gloo.send([message], peer, _ROUND_TAG)
+                self._sends[peer] = _torch.unprofiled(self.gloo.send, [message], peer, _ROUND_TAG)
             except RuntimeError:
                 pass  # The peer has left. collect() finds its last message, or that there is none.
 
@@ -131,7 +131,7 @@ class Link:
         for peer, inbox in self._inboxes[(self._round + 1) % 2].items():
             if peer not in self._receives:
                 with contextlib.suppress(RuntimeError):  # The peer has left; the next round says so.
-                    self._receives[peer] = self.gloo.recv([inbox.tensor], peer, _ROUND_TAG)
+                    self._receives[peer] = _torch.unprofiled(self.gloo.recv, [inbox.tensor], peer, _ROUND_TAG)
 
     # Byte strings of any length: post wrap(data) to every peer, collect(), then unwrap(data).
 

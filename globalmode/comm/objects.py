@@ -3,8 +3,7 @@
 import pickle
 from typing import Any, TypeVar
 
-from globalmode import _torch
-from globalmode.comm import agreement, world
+from globalmode.comm import agreement, startup, world
 from globalmode.errors import PlacementError
 
 T = TypeVar("T")
@@ -36,8 +35,4 @@ def _share(what: str, data: bytes | None) -> dict[int, bytes]:
     """Send `data` to every peer, and return what the peers sent."""
     if world.world_size() == 1:
         return {}
-    link = world.link()
-    shared: dict[int, bytes] = {}
-    with _torch.no_torch_function():
-        agreement.meet(link, what, link.wrap(data), read=lambda: shared.update(link.unwrap(data, link.peers)))
-    return shared
+    return agreement.share(startup.link(), what, data)

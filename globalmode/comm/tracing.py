@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Protocol
 
-from globalmode.comm.source import Source, caller
+from globalmode.comm.source_lines import SourceLine, caller
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class Collective:
     name: str
     detail: str
     bytes_sent: int
-    source: Source
+    source: SourceLine
 
     def __str__(self) -> str:
         return f"{self.source}: {self.name} {self.detail}, {self.bytes_sent} bytes sent"
@@ -27,7 +27,7 @@ class Fallback:
     """An op that had no rule, and so ran whole on every rank."""
 
     op: str
-    source: Source
+    source: SourceLine
 
     def __str__(self) -> str:
         return f"{self.source}: {self.op} has no layout rule and ran on gathered inputs"
@@ -40,7 +40,7 @@ class Work:
     flops: int
     own_flops: int
     is_split: bool
-    source: Source
+    source: SourceLine
 
 
 class Listener(Protocol):
@@ -120,4 +120,4 @@ def record_work(flops: int, own_flops: int, is_split: bool) -> None:
 @lru_cache(maxsize=1024)
 def _split_work(flops: int, own_flops: int) -> Work:
     """Nobody has to find work that was split, so the hot path is spared the look at the stack."""
-    return Work(flops, own_flops, True, Source("<unknown>", 0))
+    return Work(flops, own_flops, True, SourceLine("<unknown>", 0))

@@ -9,9 +9,9 @@ from contextlib import nullcontext
 import torch
 import torch.distributed as dist
 
-from globalmode.comm import agreement, world
-from globalmode.comm.link import Link, Message
-from globalmode.comm.source import caller
+from globalmode.comm import agreement, nccl, startup
+from globalmode.comm.link import Message
+from globalmode.comm.source_lines import caller
 from globalmode.errors import RankMismatchError
 
 Parcels = Mapping[int, Sequence[torch.Tensor]]
@@ -20,28 +20,38 @@ Parcels = Mapping[int, Sequence[torch.Tensor]]
 SUMMABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int32, torch.int64)
 """The dtypes that gloo and NCCL both add correctly."""
 
+_WORTH_A_RELAY = 8 << 20
+
 
 def carries(source_type: str, target_type: str) -> str:
-    """The type of device whose memory goes over the wire between two types of device."""
-    return "cuda" if source_type == target_type == "cuda" and world.link().nccl is not None else "cpu"
+    """The type of device whose memory goes over the wire between two types of device. Every rank asks."""
+    return "cuda" if source_type == target_type == "cuda" and nccl.is_usable(startup.link()) else "cpu"
 
 
-def exchange(doing: str, sends: Parcels, receives: Parcels, *, wire: str, may_wait: bool) -> None:
-    """One collective step, which every rank calls. Short messages ride in the round that opens it."""
-    link = world.link()
+def exchange(
+    doing: str, sends: Parcels, receives: Parcels, *, wire: str, may_wait: bool, whole_bytes: int = 0
+) -> None:
+    """One collective step, which every rank calls. Short messages ride in the round that opens it.
+
+    `whole_bytes`, the size of the whole tensor, must be the same on all ranks.
+    """
+    link = startup.link()
     room = link.room if wire == "cpu" else -1
     short_sends, long_sends = _by_length(sends, room)
     short_receives, long_receives = _by_length(receives, room)
+    may_relay = wire == "cpu" and whole_bytes >= _WORTH_A_RELAY
 
     def read() -> None:
         for peer, parts in short_receives.items():
             link.unpack(peer, parts)
         if wire != "cpu":
-            _transfer_on_gpus(link, long_sends, long_receives)
-        elif long_sends or long_receives:
+            nccl.transfer(link, long_sends, long_receives)
+        elif (long_sends or long_receives) and not may_relay:
             link.transfer(long_sends, long_receives)
 
     agreement.meet(link, doing, short_sends, source=caller(), may_wait=may_wait, read=read)
+    if may_relay and not nccl.relay(link, long_sends, long_receives):  # That takes rounds of its own.
+        link.transfer(long_sends, long_receives)
 
 
 def _by_length(parcels: Parcels, room: int) -> tuple[Parcels, list[Message]]:
@@ -54,23 +64,11 @@ def _by_length(parcels: Parcels, room: int) -> tuple[Parcels, list[Message]]:
     return short, long
 
 
-def _transfer_on_gpus(link: Link, sends: Sequence[Message], receives: Sequence[Message]) -> None:
-    if not link.nccl_is_open:
-        # NCCL connects during a group's first call, which every rank must therefore join.
-        dist.all_reduce(torch.zeros(1, device=world.local_device("cuda")), group=link.nccl)
-        link.nccl_is_open = True
-    operations = [dist.P2POp(dist.irecv, data, peer, link.nccl) for peer, data in receives]
-    operations += [dist.P2POp(dist.isend, data, peer, link.nccl) for peer, data in sends]
-    if operations:
-        for work in dist.batch_isend_irecv(operations):
-            work.wait()  # The stream waits; the host does not.
-
-
 class AllReduce:
     """A sum over all ranks, in place, that the backend runs in the background."""
 
     def __init__(self, doing: str, tensor: torch.Tensor) -> None:
-        self._link = world.link()
+        self._link = startup.link()
         self._tensor = tensor
         self._stream = torch.cuda.current_stream(tensor.device) if tensor.is_cuda else None
         self._work: dist.Work | None = None
@@ -80,13 +78,13 @@ class AllReduce:
     def _launch(self) -> None:
         with nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
             if self._tensor.is_cuda:
-                self._work = dist.all_reduce(self._tensor, group=self._link.nccl, async_op=True)
+                self._work = nccl.all_reduce(self._link, self._tensor)
             else:
                 self._work = self._link.gloo.allreduce([self._tensor])
 
     def wait(self) -> None:
         if self._work is None:
-            world.link()
+            startup.link()
             agreement.settle()
         if self._work is None:
             raise RankMismatchError(f"the sum awaited at {caller()} never began, as the ranks disagreed.")

@@ -11,24 +11,31 @@ from torch import Tensor, fx
 from globalmode import _torch
 from globalmode._torch import compiler
 from globalmode.comm import world
-from globalmode.dispatch import GlobalTensor, calls, router
-from globalmode.mode import context, devices, sources
+from globalmode.dispatch import GlobalTensor
+from globalmode.dispatch.torch_dispatch import torch_dispatch
+from globalmode.dispatch.torch_function import torch_function
+from globalmode.engine import commands
+from globalmode.mode import context, moves, sources
 from globalmode.mode.block import DISABLED, Block
+from globalmode.paths import PACKAGE
 from globalmode.tensor import strides
+from globalmode.tensor.metadata import spec_of
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__))
 # Code that has to see real tensors: a call into it breaks the graph. The rest is written to be traced.
-_NOT_TRACED = "boxing comm compiling dispatch layouts mode rules tensor _torch convert.py dtensor.py"
-_TRACED = ["parallel.py"]
-_ENTRIES = (calls.torch_function, router.torch_dispatch, context.Mode.__torch_function__)
+_NOT_TRACED = """
+    _torch arguments.py boxing cache.py comm compiling convert dispatch dtensor.py engine function_traits.py
+    layouts mode rules tensor
+"""
+_TRACED = ["parallel.py", "traceable.py"]
+_ENTRIES = (torch_function, torch_dispatch, context.Mode.__torch_function__)
 
 
 def install() -> None:
     """Called once, when globalmode is in use and the compiler has been imported."""
     try:
         compiler.hide_from_compiler(_untraced_paths(), _ENTRIES)
-        compiler.compile_as_plain(GlobalTensor, _stand_in)
-        compiler.compile_mode_as(context.Mode, _call, sources.LOCAL.keys() | devices.HANDLERS.keys())
+        compiler.compile_as_plain(GlobalTensor, _stand_in, _plain_copy)
+        compiler.compile_mode_as(context.Mode, _call, sources.LOCAL.keys() | moves.HANDLERS.keys())
         compiler.intercept_backends(context.Mode, _compile)
     except (AttributeError, ImportError) as error:  # optimizers import the compiler too, and must still work
         warnings.warn(
@@ -39,31 +46,36 @@ def install() -> None:
 
 
 def _untraced_paths() -> list[str]:
-    paths = [os.path.join(_PACKAGE, name) for name in _NOT_TRACED.split()]
+    paths = [os.path.join(PACKAGE, name) for name in _NOT_TRACED.split()]
     folders = [path for path in paths if os.path.isdir(path)]
     files = [os.path.join(f, name) for f in folders for name in os.listdir(f) if name not in _TRACED]
     return files + [path for path in paths if path not in folders]
 
 
 def _stand_in(tensor: GlobalTensor) -> Tensor:
-    form, offset = tensor._part.form, int(tensor.storage_offset())
-    memory = torch.empty(offset + strides.span(form.shape, form.stride), dtype=form.dtype, device="meta")
-    return _torch.set_bits(memory.as_strided(form.shape, form.stride, offset).detach(), form.bits)
+    spec, offset = spec_of(tensor), int(tensor.storage_offset())
+    memory = torch.empty(offset + strides.span(spec.shape, spec.stride), dtype=spec.dtype, device="meta")
+    return _torch.set_bits(memory.as_strided(spec.shape, spec.stride, offset).detach(), spec.bits)
+
+
+def _plain_copy(tensor: GlobalTensor) -> Tensor:
+    with _torch.unseen():
+        return commands.read(tensor).detach().clone()
 
 
 def _call(mode: context.Mode, func: Any, args: Any, kwargs: dict[str, Any]) -> list[compiler.TracedCall]:
     """What a factory or a move comes to in the block, layouts aside. Traced values are opaque here."""
     if func in sources.LOCAL:
         if kwargs.get("device") is not None:
-            return [(func, args, kwargs | {"device": devices.own_device(kwargs["device"])})]
+            return [(func, args, kwargs | {"device": moves.own_device(kwargs["device"])})]
         device = sources.moved_to(mode.block, func, args, kwargs) if func in sources.FACTORIES else None
-        moves = device is not None and device.type != "cpu"
-        return [(func, args, kwargs), *([(Tensor.to, (device,), {})] if moves else [])]
+        is_moved = device is not None and device.type != "cpu"
+        return [(func, args, kwargs), *([(Tensor.to, (device,), {})] if is_moved else [])]
     if func is Tensor.cuda:
         options = dict(zip(("device", "non_blocking"), args[1:])) | kwargs
         return [(Tensor.to, args[:1], options | {"device": world.local_device("cuda")})]
     if func is Tensor.to:
-        _, rest, kwargs = devices.with_own_device(args[1:], kwargs)
+        _, rest, kwargs = moves.with_own_device(args[1:], kwargs)
         return [(func, (args[0], *rest), kwargs)]
     return [(func, args, kwargs)]
 

@@ -10,14 +10,15 @@ from torch import Tensor, fx
 
 from globalmode import _torch
 from globalmode._torch import compiler
-from globalmode.comm import tracing
+from globalmode.arguments import operands
 from globalmode.compiling import markers
 from globalmode.compiling.lowering import Unsupported, draws_in
-from globalmode.compiling.pieces import Piecewise, summary
+from globalmode.compiling.runner import Piecewise, summary
 from globalmode.dispatch import GlobalTensor
-from globalmode.dispatch.arguments import operands
+from globalmode.engine import commands
 from globalmode.mode.block import DISABLED, Block, current_global_mode
 from globalmode.tensor import strides
+from globalmode.tensor.metadata import memory_id, view_of
 
 # Higher-order ops that write to nothing.
 _CONTROL_FLOW = """
@@ -27,11 +28,13 @@ _CONTROL_FLOW = """
 
 
 def _on_wholes(op: Any, *args: Any, **kwargs: Any) -> Any:
-    tracing.record_fallback(op.__name__)
-    with _torch.no_torch_function():
+    commands.report(fallback=op.__name__)
+    with _torch.unseen():
         args, kwargs = _torch.tree_map(
-            lambda value: value._whole() if isinstance(value, GlobalTensor) else value, (args, kwargs)
+            lambda value: commands.read(value).detach() if isinstance(value, GlobalTensor) else value,
+            (args, kwargs),
         )
+    with _torch.no_torch_function():
         return op(*args, **kwargs)
 
 
@@ -47,24 +50,14 @@ class _Variant:
 
     def can_take(self, tensors: Sequence[Tensor]) -> bool:
         """It was traced with inputs that share no memory, and that are dense if they are global."""
-        if any(isinstance(t, GlobalTensor) and t._part.window for t in (tensors[i] for i in self.viewed)):
+        if any(isinstance(t, GlobalTensor) and view_of(t) for t in (tensors[i] for i in self.viewed)):
             return False
         if not self.written:
             return True
-        memories = [_memory(tensor) for tensor in tensors]
+        memories = [memory_id(tensor) for tensor in tensors]
         return len(set(memories)) == len(memories) or all(
             memories.count(memories[i]) == 1 for i in self.written
         )
-
-
-def _memory(tensor: Tensor) -> int:
-    """A number that tensors have in common if they may share memory on any rank."""
-    if not isinstance(tensor, GlobalTensor):
-        return id(tensor.untyped_storage())
-    store = tensor._part.shared()
-    if store.mirror is not None:
-        return _memory(store.mirror)
-    return _memory(store.piece) if store.form.layout.is_broadcast and store.has_escaped else id(store)
 
 
 class Captured:

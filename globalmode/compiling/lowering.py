@@ -16,17 +16,21 @@ from torch.utils.flop_counter import flop_registry
 
 from globalmode import _torch
 from globalmode._torch import compiler
+from globalmode.arguments import name_of, operands
 from globalmode.comm import agreement, tracing
-from globalmode.comm.source import caller
-from globalmode.compiling import boxes, markers, views
+from globalmode.comm.source_lines import caller
+from globalmode.compiling import as_strided, boxing_op, markers
 from globalmode.dispatch import GlobalTensor
-from globalmode.dispatch.arguments import name_of, operands
-from globalmode.dispatch.steps import decide
-from globalmode.dispatch.whole import run_whole
+from globalmode.engine import value_checks
+from globalmode.engine.ops import by_rule
+from globalmode.engine.ops.fallback import run_whole
+from globalmode.engine.propagation.decisions import decide
 from globalmode.mode.block import Block
-from globalmode.tensor.base import wrap
-from globalmode.tensor.form import Form
-from globalmode.tensor.window import Window
+from globalmode.tensor.metadata import base_spec_of, spec_of, storage_key, view_of
+from globalmode.tensor.pieces import base_piece_of
+from globalmode.tensor.spec import TensorSpec
+from globalmode.tensor.view_geometry import ViewGeometry
+from globalmode.tensor.wrapping import wrap
 
 aten = torch.ops.aten
 
@@ -40,19 +44,20 @@ class Output(NamedTuple):
 
     position: int
     is_input: bool = False
-    window: Window | None = None
+    geometry: ViewGeometry | None = None
 
 
 @dataclass
 class Lowered:
-    """One rank's graph. From a token and pieces, it gives a token, a piece per form, and draws."""
+    """One rank's graph. From a token and pieces, it gives a token, a piece per spec, and draws."""
 
     graph: fx.GraphModule = field(init=False)
-    forms: list[Form | None] = field(default_factory=list)  # None for a plain tensor
+    specs: list[TensorSpec | None] = field(default_factory=list)  # None for a plain tensor
     outputs: list[Any] = field(default_factory=list)  # an Output in place of each tensor
     events: list[Any] = field(default_factory=list)  # for gm.trace()
     draws: list[str] = field(default_factory=list)
     is_shared: bool = False  # whether all ranks must run it
+    checks_values: bool = False  # see `engine.value_checks`
     reads_offsets: bool = False  # whether its inputs have to start where their memory does
     compared: list[int] = field(default_factory=list)  # plain inputs that global results depend on
 
@@ -63,7 +68,7 @@ class Lowered:
 class Evaluator(fx.Interpreter):
     """Runs a functional graph on plain and global tensors: real ones, or fake ones if given a chain."""
 
-    def __init__(self, graph: fx.GraphModule, block: Block, chain: boxes.Chain | None = None) -> None:
+    def __init__(self, graph: fx.GraphModule, block: Block, chain: boxing_op.Chain | None = None) -> None:
         super().__init__(graph)
         self.extra_traceback = False
         self.block, self.chain = block, chain
@@ -83,6 +88,8 @@ class Evaluator(fx.Interpreter):
         return value
 
     def call_function(self, target: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        # The dispatch looks for tensors in lists, and fx has a class of its own for those.
+        args = tuple(list(value) if isinstance(value, list) else value for value in args)
         if target in markers.OPS:
             return markers.apply(target, self.block, *args)
         if target in (aten.view.default, aten._unsafe_view.default):
@@ -96,7 +103,8 @@ class Evaluator(fx.Interpreter):
         if target is aten._native_batch_norm_legit_functional.default:
             statistics = [tensor.clone() for tensor in args[3:5]]
             return *aten.native_batch_norm.default(*args[:3], *statistics, *args[5:]), *statistics
-        if target is aten.multinomial.default:  # a backend would draw the parts of our own method its way
+        # On pieces this becomes an exponential draw, which a backend would make with its own generator.
+        if target is aten.multinomial.default:
             return run_whole(target, args, kwargs)
         if self.chain is None:
             return target(*args, **kwargs)
@@ -108,8 +116,8 @@ class Evaluator(fx.Interpreter):
                 raise
         # A decomposition wanted to look at values, such as indices. Drop its collectives and do without it.
         self.chain.token = token
-        step, tensors = decide(target, args, kwargs)
-        return step.run(target, args, kwargs, tensors)
+        decision, tensors = decide(target, args, kwargs)
+        return by_rule.run(decision, target, args, kwargs, tensors)
 
 
 def _batch_statistics(x: Tensor, running_mean: Tensor | None, running_var: Tensor | None, _: float) -> Any:
@@ -123,19 +131,19 @@ _REPLACEMENTS = {aten.batch_norm_update_stats.default: _batch_statistics}
 
 
 def lower(graph: fx.GraphModule, block: Block, inputs: Sequence[Any]) -> Lowered:
-    """`inputs` are real, and own their memory if they are global. Only their forms count."""
+    """`inputs` are real, and own their memory if they are global. Only their specs count."""
     lowered = Lowered()
-    forms = [value._part.form if isinstance(value, GlobalTensor) else None for value in inputs]
+    specs = [spec_of(value) if isinstance(value, GlobalTensor) else None for value in inputs]
     is_tensor = [isinstance(value, Tensor) for value in inputs]
 
     def fakes() -> list[Tensor]:
         return [
-            boxes.token(),
+            boxing_op.token(),
             *(
                 torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device)
-                if f is None
-                else f.empty()
-                for t, f in zip(inputs, forms)
+                if spec is None
+                else spec.empty()
+                for t, spec in zip(inputs, specs)
                 if isinstance(t, Tensor)
             ),
         ]
@@ -143,8 +151,8 @@ def lower(graph: fx.GraphModule, block: Block, inputs: Sequence[Any]) -> Lowered
     def on_pieces(token: Tensor, *pieces: Tensor) -> list[Tensor]:
         stream = iter(pieces)
         held = [next(stream) if flag else value for flag, value in zip(is_tensor, inputs)]
-        values = [piece if form is None else wrap(piece, form) for piece, form in zip(held, forms)]
-        with boxes.recording(token) as chain:
+        values = [piece if spec is None else wrap(piece, spec) for piece, spec in zip(held, specs)]
+        with boxing_op.recording(token) as chain:
             evaluator = Evaluator(graph, block, chain)
             results = evaluator.run(*values, enable_io_processing=False)
         positions = {node: i for i, node in enumerate(graph.graph.find_nodes(op="placeholder"))}
@@ -152,11 +160,13 @@ def lower(graph: fx.GraphModule, block: Block, inputs: Sequence[Any]) -> Lowered
         lowered.is_shared = evaluator.is_shared
         return [chain.token, *_describe(results, values, lowered)]
 
+    checks_before = value_checks.made
     with agreement.muted(), _listening(lowered):
         lowered.graph = compiler.record_graph(on_pieces, fakes, _REPLACEMENTS)
+    lowered.checks_values = value_checks.made > checks_before
     _return_draws(lowered)
     lowered.graph.graph.eliminate_dead_code()
-    lowered.reads_offsets = not views.without_strides(lowered.graph.graph)
+    lowered.reads_offsets = not as_strided.without_strides(lowered.graph.graph)
     lowered.graph.recompile()
     return lowered
 
@@ -177,25 +187,25 @@ def report(lowered: Lowered) -> None:
 
 
 def _describe(results: Sequence[Any], inputs: Sequence[Any], lowered: Lowered) -> list[Tensor]:
-    """Fill in how to build the results. A view is rebuilt from its root, so that it aliases as it should."""
-    roots = {
-        id(value._part.shared()): Output(position, is_input=True)
+    """Fill in how to build the results. A view is rebuilt from its base, so that it aliases as it should."""
+    bases = {
+        storage_key(value): Output(position, is_input=True)
         for position, value in enumerate(inputs)
         if isinstance(value, GlobalTensor)
     }
     returned: list[Tensor] = []
 
-    def add(piece: Tensor, form: Form | None) -> Output:
+    def add(piece: Tensor, spec: TensorSpec | None) -> Output:
         returned.append(piece)
-        lowered.forms.append(form)
+        lowered.specs.append(spec)
         return Output(len(returned) - 1)
 
     for result in results:
         if isinstance(result, GlobalTensor):
-            store = result._part.shared()
-            if id(store) not in roots:
-                roots[id(store)] = add(store.piece, store.form)
-            result = roots[id(store)]._replace(window=result._part.window)
+            storage = storage_key(result)
+            if storage not in bases:
+                bases[storage] = add(base_piece_of(result), base_spec_of(result))
+            result = bases[storage]._replace(geometry=view_of(result))
         elif isinstance(result, Tensor):
             result = add(result, None)
         lowered.outputs.append(result)

@@ -16,13 +16,12 @@ from torch import Tensor, fx
 
 from globalmode import _torch
 from globalmode._torch import Op, compiler
+from globalmode.arguments import operands, substituted
 from globalmode.comm import world
-from globalmode.dispatch import GlobalTensor
-from globalmode.dispatch.arguments import operands, substituted
-from globalmode.mode import auto, devices, sources
+from globalmode.dispatch import GlobalTensor, redistribute
+from globalmode.mode import auto, moves, sources
 from globalmode.mode.block import Block
-from globalmode.tensor import crossings
-from globalmode.tensor.form import can_be_global
+from globalmode.tensor.spec import can_be_global
 
 
 @torch.library.custom_op("globalmode::source", mutates_args=())
@@ -37,16 +36,42 @@ def batch(tensor: Tensor, others: Sequence[Tensor], dim: int, samples: int) -> T
     return tensor.clone()
 
 
-def _keep_count(ctx: Any, inputs: Any, output: Any) -> None:
-    ctx.others = len(inputs[1])
-
-
 source.register_fake(lambda tensor: torch.empty_like(tensor))
-source.register_autograd(lambda ctx, grad: grad)
 batch.register_fake(lambda tensor, *_: torch.empty_like(tensor))
-batch.register_autograd(lambda ctx, grad: (grad, [None] * ctx.others, None, None), setup_context=_keep_count)
 
 OPS = {*_torch.overloads(source), *_torch.overloads(batch)}
+
+
+class _Mark(torch.autograd.Function):
+    """A marker with the derivatives of a copy. Without a `dim` it is a source, and otherwise a batch.
+
+    As a bare op, it would fail under `torch.func.grad` and lose the tangents of forward mode.
+    """
+
+    @staticmethod
+    def forward(tensor: Tensor, dim: int | None, samples: int, *others: Tensor) -> Any:
+        return source(tensor) if dim is None else batch(tensor, others, dim, samples)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.rest = len(inputs) - 1
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        return *grads, *[None] * ctx.rest
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        return tangents[0]
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Any, tensor: Tensor, dim: int | None, samples: int, *others: Tensor) -> Any:
+        if dim is not None and in_dims[0] is not None and in_dims[0] <= dim:
+            dim += 1
+        return _mark(tensor, dim, samples, *others), in_dims[0]
+
+
+_mark: Callable[..., Tensor] = _Mark.apply
 
 
 def apply(op: Op, block: Block, tensor: Tensor, *rest: Any) -> Tensor:
@@ -56,7 +81,7 @@ def apply(op: Op, block: Block, tensor: Tensor, *rest: Any) -> Tensor:
         if isinstance(tensor, GlobalTensor):
             return tensor
         can_sum = tensor.dtype != torch.bool
-        return crossings.resharded(
+        return redistribute.resharded(
             tensor, block.sharding(tuple(tensor.shape), tensor.device.type, can_sum=can_sum)
         )
     others, dim, samples = rest
@@ -64,14 +89,18 @@ def apply(op: Op, block: Block, tensor: Tensor, *rest: Any) -> Tensor:
     placement = spread[0].placement if spread else block.placement
     if len(placement.flat) == 1 or any(not t.global_layout.is_broadcast for t in spread):
         return tensor
-    return crossings.borrowed(
+    return redistribute.borrowed(
         tensor, auto.between_samples(placement, tensor.device.type, tuple(tensor.shape), dim, samples)
     )
 
 
 @dataclass
 class Marking:
-    """One tracing of a graph. A move gives the tensor that it was given, which its marker hides."""
+    """One tracing of a graph.
+
+    `x.to(device)` returns `x` itself if it is there already, but its marker is a copy. `moves` lists those
+    cases, each as the tensor, its version and the copy, so that we can tell whether the difference shows.
+    """
 
     block: Block
     marks_moves: bool
@@ -118,17 +147,17 @@ def _made(marking: Marking, func: Any, args: Any, kwargs: dict[str, Any]) -> Any
     if sources.must_stay(kwargs) or not can_be_global(result) or isinstance(result, torch.nn.Parameter):
         return result
     if not any(result is given for given in args):
-        return source(result)
+        return _mark(result, None, 0)
     if not marking.marks_moves:
         return result
-    marking.moves.append((result, _torch.version(result), source(result)))
+    marking.moves.append((result, _torch.version(result), _mark(result, None, 0)))
     return marking.moves[-1][-1]
 
 
 def _heavy(marking: Marking, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     tensors = operands(args, kwargs)
     marked = {
-        id(tensor): batch(tensor, [other.detach() for other in tensors if other is not tensor], dim, samples)
+        id(tensor): _mark(tensor, dim, samples, *(other.detach() for other in tensors if other is not tensor))
         for tensor, dim, samples in auto.find_batch(func, args, kwargs)
     }
     args, kwargs = substituted(args, kwargs, [marked.get(id(tensor), tensor) for tensor in tensors])
@@ -144,7 +173,7 @@ def _handler(block: Block, func: Any, node: fx.Node) -> Handler | None:
         return _heavy if func in auto.COUNTED else _reshaped
     if not block.is_explicit:
         return None
-    is_move = func is Tensor.to and devices.with_own_device(node.args[1:], dict(node.kwargs))[0] is not None
+    is_move = func is Tensor.to and moves.with_own_device(node.args[1:], dict(node.kwargs))[0] is not None
     return _made if is_move or func is Tensor.cpu or func in sources.FACTORIES else None
 
 

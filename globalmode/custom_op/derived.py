@@ -10,7 +10,7 @@ from globalmode._torch import (
     TorchDispatchMode,
     autograd_restored,
     is_fake,
-    is_tracing_for_compiler,
+    library,
     reads_value,
     tree_flatten,
     tree_map,
@@ -29,13 +29,13 @@ def fake_from(body: Body, op: str) -> Body:
 
     def fake(*args: Any, **kwargs: Any) -> Any:
         try:
-            if not is_tracing_for_compiler():
+            if not library.is_recorded(tensors_in(args)):
                 return body(*args, **kwargs)
             # torch.compile has no real result to fall back on, so a body that reads values gets stand-ins.
             # Two different ones show whether the shapes depend on them.
             results = []
             for stand_in in (1, 2):
-                with _StandIn(stand_in):
+                with StandIn(stand_in):
                     results.append(body(*args, **kwargs))
             first, second = ([(t.shape, t.dtype) for t in tensors_in(result)] for result in results)
             if first != second:
@@ -50,7 +50,9 @@ def fake_from(body: Body, op: str) -> Body:
     return fake
 
 
-class _StandIn(TorchDispatchMode):
+class StandIn(TorchDispatchMode):
+    """Answers every read of a tensor's value with the same number."""
+
     def __init__(self, value: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.value = value
@@ -98,9 +100,8 @@ class Recomputed:
         ctx.wanted = [at for at, tensor in enumerate(tensors) if tensor.requires_grad]
         ctx.template = _with_tensors(tuple(inputs), [_Saved()] * len(tensors))
         ctx.keywords = keyword_only_inputs or {}
-        device_type = _device_of(tensors).type
-        is_autocast = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
-        ctx.autocast = torch.get_autocast_dtype(device_type) if is_autocast else None
+        device_type = device_of(tensors).type
+        ctx.autocast = torch.get_autocast_dtype(device_type) if _is_autocast_on(device_type) else None
 
     def backward(self, ctx: Any, *grads: Any) -> tuple[Any, ...]:
         tensors = ctx.saved_tensors
@@ -120,8 +121,13 @@ class Recomputed:
     ) -> Sequence[torch.Tensor | None]:
         """The gradient of each tensor whose position among those in `args` is wanted."""
         tensors, create_graph = tensors_in(args), torch.is_grad_enabled()
-        device = _device_of(tensors)
-        with torch.enable_grad(), torch.autocast(device.type, autocast) if autocast else nullcontext():
+        device = device_of(tensors)
+        # As in the forward pass, whatever autocast is set to now.
+        has_autocast = autocast is not None or _is_autocast_on(device.type)
+        casting = (
+            torch.autocast(device.type, autocast, autocast is not None) if has_autocast else nullcontext()
+        )
+        with torch.enable_grad(), casting:
             # An alias each, or a tensor that was passed twice would get its whole gradient twice.
             tensors = [t.view_as(t) if at in wanted else t for at, t in enumerate(tensors)]
             outputs = self._rerun(_with_tensors(args, tensors), keywords, device)
@@ -165,8 +171,12 @@ def _with_tensors(args: Any, replacements: Sequence[Any]) -> Any:
     return tree_map(lambda leaf: next(remaining) if isinstance(leaf, torch.Tensor | _Saved) else leaf, args)
 
 
-def _device_of(tensors: Sequence[torch.Tensor]) -> torch.device:
+def device_of(tensors: Sequence[torch.Tensor]) -> torch.device:
     return next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
+
+
+def _is_autocast_on(device_type: str) -> bool:
+    return torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
 
 
 def _random_states(device: torch.device) -> list[bytes]:

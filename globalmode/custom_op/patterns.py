@@ -1,14 +1,16 @@
 """Turning what a user wrote for `rule=` into an entry of the rule table."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from numbers import Real
 from typing import Any, TypeAlias
 
 import torch
 
 from globalmode._torch import Op, Schema, is_op, overloads, schema
-from globalmode.dispatch import forget_decisions
+from globalmode.custom_op.arguments import check_callable, naming
+from globalmode.engine.commands import forget_decisions
 from globalmode.errors import LayoutError
-from globalmode.rules.rule import WHOLE, Dims, Rule
+from globalmode.rules.rule import UNSPLIT, Dims, Rule
 from globalmode.rules.table import RuleFunction, rule_for
 
 RuleLike: TypeAlias = str | Rule | RuleFunction
@@ -21,7 +23,6 @@ def register_rule(op: Any, rule: RuleLike) -> None:
     "mylib::myop". `rule` is a pattern, a `Rule`, or a function of the op's arguments that returns either,
     or None where the op must run whole.
     """
-    rule = parsed(rule)
     if hasattr(op, "register_rule"):
         op.register_rule(rule)
         return
@@ -31,8 +32,12 @@ def register_rule(op: Any, rule: RuleLike) -> None:
             f"register_rule() takes a registered op such as torch.ops.mylib.myop, not {op!r}. "
             "For a plain function, use @gm.op(rule=...)."
         )
+    for target in targets:  # all or none
+        with naming(target.name()):
+            rule = parsed(rule)
+            check_counts(rule, target, (), target.name())
     for target in targets:
-        install(target, rule)
+        install(target, parsed(rule), (), target.name())
 
 
 def parsed(rule: RuleLike) -> Rule | RuleFunction:
@@ -47,25 +52,29 @@ def parsed(rule: RuleLike) -> Rule | RuleFunction:
 
 
 def install(
-    op: Op, rule: Rule | RuleFunction, host_inputs: Collection[str] = (), *, is_new: bool = False
+    op: Op, rule: RuleLike, host_inputs: Collection[str], label: str, *, is_new: bool = False
 ) -> None:
-    """Enter the rule into the table. A new op cannot have run under another rule."""
+    """Enter a parsed rule into the table. A new op cannot have run under another rule."""
+    check_counts(rule, op, host_inputs, label)
     signature = schema(op)
-    if isinstance(rule, Rule):
-        _check_counts(rule, signature, host_inputs)
     names = [argument.name for argument in signature.arguments]
     if not is_new:
         forget_decisions()
 
     @rule_for(op)
     def find(*args: Any, **kwargs: Any) -> Rule | None:
-        found = rule if isinstance(rule, Rule) else rule(*args, **kwargs)
+        try:
+            found = rule(*args, **kwargs) if callable(rule) else rule
+        except Exception as error:
+            error.add_note(f"This was raised by the rule of {label}(), which gets meta tensors.")
+            raise
         if found is None:
             return None
         if not isinstance(found, str | Rule):
-            raise TypeError(f"the rule of {signature.name} returned {found!r}, not a pattern, Rule or None.")
-        found = Rule(found) if isinstance(found, str) else found
-        _check(found)
+            raise TypeError(f"the rule of {label}() returned {found!r}, not a pattern, Rule or None.")
+        with naming(label):
+            found = Rule(found) if isinstance(found, str) else found
+            _check(found)
         values = dict(zip(names, args)) | kwargs
         slots = [
             (name, item)
@@ -73,9 +82,32 @@ def install(
             for item in (values[name] if isinstance(values[name], list | tuple) else [values[name]])
         ]
         # A function has seen the call, so if its count fits the tensors given, it means those.
-        if found is not rule and len(found.inputs) == sum(item is not None for _, item in slots):
-            return found
-        return _fitted(found, slots, host_inputs)
+        if found is rule or len(found.inputs) != sum(item is not None for _, item in slots):
+            found = _fitted(found, slots, host_inputs)
+        return _safe(found, label, names, has_results=bool(signature.returns))
+
+
+def _safe(rule: Rule, label: str, arguments: Collection[str], has_results: bool) -> Rule:
+    """The rule with its op's name, and without the splits that could only give wrong values."""
+
+    def is_unsplit(name: str) -> bool:
+        lacking = [dims for dims in rule.outputs if name not in dims] if has_results else []
+        if name in rule.sums or not lacking:
+            return False
+        # A forgotten `sums`: a result lacks the factor, and can only have come from inputs that have it.
+        return len(lacking) == len(rule.outputs) or all(name in dims for dims in rule.inputs)
+
+    def resize(sizes: Mapping[str, int]) -> Mapping[str, Any]:
+        changes = rule.resize(sizes) if rule.resize else {}
+        if not isinstance(changes, Mapping) or not all(name in arguments for name in changes):
+            raise LayoutError(
+                f"resize= in the rule of {label}() returned {changes!r}. Return a dict with some of the "
+                f"keys {', '.join(arguments)}."
+            )
+        return changes
+
+    unsplit = frozenset(filter(is_unsplit, {name for dims in rule.inputs for name in dims}))
+    return rule.replace(op=label, unsplit=unsplit, resize=rule.resize and resize)
 
 
 def _fitted(rule: Rule, slots: Sequence[tuple[str, Any]], host_inputs: Collection[str]) -> Rule:
@@ -92,47 +124,56 @@ def _fitted(rule: Rule, slots: Sequence[tuple[str, Any]], host_inputs: Collectio
             return rule
         dims: dict[int, Dims] = dict(zip(named, rule.inputs))
         groups = [[given.index(named[i]) for i in group if named[i] in given] for group in rule.linear]
-        return Rule(
-            ([dims.get(at, (WHOLE,) * slots[at][1].ndim) for at in given], rule.outputs),
-            sums=rule.sums,
-            linear=filter(None, groups),
-            resize=rule.resize,
-            batch=rule.batch,
-            flops=rule.flops,
-        )
+        inputs = [dims.get(at, (UNSPLIT,) * slots[at][1].ndim) for at in given]
+        return rule.replace(inputs=tuple(inputs), linear=tuple(frozenset(g) for g in groups if g))
     return rule
 
 
 def _check(rule: Rule) -> None:
-    factors = {name for dims in rule.inputs for name in dims}
     for dims in (*rule.inputs, *rule.outputs):
         if dims.count("...") > 1:
             raise LayoutError(f"'{' '.join(dims)}' in {rule} has '...' twice. Use it once per tensor.")
         for name in dims:
-            if name != "..." and ("..." in name or set(name) & set("()[]*")):
-                raise LayoutError(f"{name!r} in {rule} is not a dimension. Write names with spaces between.")
-    for name in sorted(rule.sums | ({rule.batch} if rule.batch else set())):
-        if name not in factors:
-            raise LayoutError(f"sums= or batch= names {name!r}, which no input of {rule} has.")
+            if name != "..." and (not isinstance(name, str) or set(name) & set("()[]{}<>*.…;=")):
+                raise LayoutError(
+                    f"{name!r} in {rule} is not a dimension. Write names, _ or ..., with spaces between, and "
+                    "commas between tensors."
+                )
+    factors = {name for dims in rule.inputs for name in dims} - {UNSPLIT}
+    if "..." not in factors and any("..." in dims for dims in rule.outputs):
+        raise LayoutError(f"a result of {rule} has '...', but no input has. Name its dimensions.")
+    for name in (*rule.sums, *([] if rule.batch is None else [rule.batch])):
+        if not isinstance(name, str) or name not in factors:
+            raise LayoutError(f"sums= or batch= names {name!r}, which no input of {rule} has as a factor.")
     for position in {position for group in rule.linear for position in group}:
-        if not 0 <= position < len(rule.inputs):
-            raise LayoutError(f"linear= names input {position}, but {rule} has {len(rule.inputs)} inputs.")
+        if not isinstance(position, int) or not 0 <= position < len(rule.inputs):
+            raise LayoutError(
+                f"linear= names input {position!r}, but {rule} has {len(rule.inputs)} inputs, counted from 0."
+            )
+    if rule.resize is not None:
+        check_callable("resize=", rule.resize, "sizes")
+    if not isinstance(rule.flops, Real) or not rule.flops >= 0:
+        raise LayoutError(f"flops={rule.flops!r} in {rule} is not a count of operations.")
 
 
-def _check_counts(rule: Rule, signature: Schema, host_inputs: Collection[str]) -> None:
+def check_counts(rule: RuleLike, op: Op, host_inputs: Collection[str], label: str) -> None:
+    """Raise unless a parsed pattern names as many tensors as the op takes and returns."""
+    if not isinstance(rule, Rule):
+        return
+    signature = schema(op)
     types = {argument.name: str(argument.type) for argument in signature.arguments}
     names = _tensor_names(signature)
     least = sum(types[name] == "Tensor" and name not in host_inputs for name in names)
     has_list = any("List" in types[name] for name in names)
     if len(rule.inputs) < least or (len(rule.inputs) > len(names) and not has_list):
         raise LayoutError(
-            f"{rule} names {len(rule.inputs)} tensor inputs, but {signature.name} takes {len(names)}: "
+            f"{rule} names {len(rule.inputs)} tensor inputs, but {label}() takes {len(names)}: "
             f"{', '.join(names)}. Give the dimensions of each, with commas between."
         )
     results = [str(result.type) for result in signature.returns]
     if set(results) == {"Tensor"} and len(results) != len(rule.outputs):
         raise LayoutError(
-            f"{rule} names {len(rule.outputs)} results, but {signature.name} returns {len(results)}. "
+            f"{rule} names {len(rule.outputs)} results, but {label}() returns {len(results)}. "
             "Give the dimensions of each, with commas between."
         )
 

@@ -32,15 +32,30 @@ _TYPES: list[tuple[Any, str]] = [
 ]
 
 
-def signature_of(function: Callable[..., Any], host_inputs: Collection[str], op: str) -> inspect.Signature:
+def signature_of(
+    function: Callable[..., Any], host_inputs: Collection[str], mutates_args: Collection[str], op: str
+) -> inspect.Signature:
     """The function's signature, with annotations evaluated and host inputs marked as tensors."""
-    signature = inspect.signature(function, eval_str=True)
-    for name in host_inputs:
-        if name not in signature.parameters:
-            raise ValueError(
-                f"host_inputs names {name!r}, but {op}() has no such input. "
-                f"Its inputs are {', '.join(signature.parameters)}."
-            )
+    try:
+        signature = inspect.signature(function, eval_str=True)
+    except ValueError:
+        raise ValueError(
+            f"{op}() has no signature to read. Wrap it in a function written in Python."
+        ) from None
+    for argument, names in (("host_inputs", host_inputs), ("mutates_args", mutates_args)):
+        for name in names:
+            if name not in signature.parameters:
+                raise ValueError(
+                    f"{argument} names {name!r}, but {op}() has no such input. "
+                    f"Its inputs are {', '.join(signature.parameters)}."
+                )
+            if signature.parameters[name].kind is inspect.Parameter.KEYWORD_ONLY:
+                raise TypeError(f"{argument} names {name!r}, but a tensor cannot follow the * in {op}().")
+    for name in set(mutates_args) & set(host_inputs):
+        raise ValueError(
+            f"mutates_args names {name!r}, which must be an input of {op}() and not a host input, since "
+            "that may be a copy."
+        )
     parameters = []
     for parameter in signature.parameters.values():
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
@@ -58,7 +73,11 @@ def signature_of(function: Callable[..., Any], host_inputs: Collection[str], op:
                     annotation=_KINDS["none" if parameter.default is None else "tensor"]
                 )
         parameters.append(parameter)
-    return signature.replace(parameters=parameters)
+    signature = signature.replace(parameters=parameters)
+    # The annotations that are there can be checked now, before a call supplies the others.
+    kinds = ["tensor" for parameter in parameters if parameter.annotation is parameter.empty]
+    schema_of(signature, kinds, 0, mutates_args)
+    return signature
 
 
 def kind_of(value: Any, name: str, op: str) -> str:

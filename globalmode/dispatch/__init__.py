@@ -1,18 +1,13 @@
-"""Running PyTorch's ops on global tensors.
+"""Turning what PyTorch code does with a global tensor into commands for the engine.
 
-There are two ways in. `router` takes every aten op, under autograd, and is complete. `calls` takes torch
-functions, above autograd: it learns what the router did for a call, and repeats that in one hop.
+`torch_function` sees each call above autograd, `torch_dispatch` each aten op below it, and `methods` the
+reads that must not depend on either hook. `redistribute` and `gradients` tie the commands into autograd.
 """
 
-from globalmode.dispatch import calls, router, steps
-from globalmode.dispatch import workers as workers
-from globalmode.tensor.base import GlobalTensor as GlobalTensor
+from globalmode.dispatch import methods, workers
+from globalmode.tensor.global_tensor import GlobalTensor
 
-GlobalTensor.__torch_function__ = classmethod(calls.torch_function)  # type: ignore[assignment,method-assign]
-GlobalTensor.__torch_dispatch__ = classmethod(router.torch_dispatch)  # type: ignore[assignment,method-assign]
+__all__ = ["GlobalTensor"]
 
-
-def forget_decisions() -> None:
-    """Decide every op afresh, since its rule may have changed."""
-    for decisions in (calls._CALLS, router._handlers, steps._STEPS):
-        decisions.clear()
+methods.install()
+workers.install()

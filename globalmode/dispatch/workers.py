@@ -1,53 +1,57 @@
 """DataLoader workers stay local: a dataset's global tensors are gathered before they fork."""
 
 import inspect
-import os
-import sys
 from collections.abc import Iterator
-from types import FrameType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
 
 from globalmode import _torch
-from globalmode.comm.source import is_machinery
-from globalmode.dispatch.arguments import Args, Kwargs, replaced
-from globalmode.tensor.base import GlobalTensor
-from globalmode.tensor.form import broadcast_form
-from globalmode.tensor.part import Part
-from globalmode.tensor.sharding import all_ranks
+from globalmode._torch import frames
+from globalmode.arguments import Args, Kwargs, replaced
+from globalmode.comm.source_lines import is_machinery
+from globalmode.engine import commands
+from globalmode.engine.commands import Sharing
+from globalmode.forks import register_at_fork
+from globalmode.tensor.global_tensor import GlobalTensor, swap_shards
+from globalmode.tensor.sharding import everywhere
 
 _GATHERED = "_globalmode_gathered"
-_for_child: list[tuple[GlobalTensor, torch.Tensor]] = []
+_for_child: list[tuple[GlobalTensor, GlobalTensor]] = []  # each tensor, and its value on every rank
+
+
+def install() -> None:
+    register_at_fork(before=_before_fork, after_in_parent=_for_child.clear, after_in_child=_in_child)
 
 
 def _before_fork() -> None:
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and not (
-        frame.f_code.co_name == "__init__" and isinstance(frame.f_locals.get("loader"), DataLoader)
-    ):
-        frame = frame.f_back
-    if frame is None:
+    starting = frames.starting_loader()
+    if starting is None:
         return
-    loader, iterator = frame.f_locals["loader"], frame.f_locals["self"]
+    loader, iterator = starting
     if _GATHERED not in vars(iterator):  # once for all of its workers
         with _torch.no_torch_function():
             found = _reachable([loader.dataset, loader.collate_fn])
-            vars(iterator)[_GATHERED] = [(tensor, tensor._part.whole()) for tensor in found]
+            vars(iterator)[_GATHERED] = [(tensor, _everywhere(tensor)) for tensor in found]
     _for_child[:] = vars(iterator)[_GATHERED]
+
+
+def _everywhere(tensor: GlobalTensor) -> GlobalTensor:
+    whole = commands.read(tensor)
+    return commands.redistribute(whole, everywhere(whole.device.type, tuple(whole.shape)), Sharing.MIRROR)
 
 
 def _in_child() -> None:
     for tensor, whole in _for_child:
-        with _torch.no_torch_function():
-            tensor._part = Part(whole, broadcast_form(whole, all_ranks(whole.device.type)))
+        swap_shards(tensor, whole)
+    _for_child.clear()  # a worker may fork too
     GlobalTensor.__torch_function__ = classmethod(_as_plain)  # type: ignore[assignment,method-assign]
 
 
 def _as_plain(cls: type, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
     def plain(value: Any) -> Any:
-        return replaced(value, lambda tensor: tensor._part.whole(), GlobalTensor)
+        return replaced(value, commands.read, GlobalTensor)
 
     with _torch.no_subclass_function():
         return func(*plain(tuple(args)), **{name: plain(value) for name, value in (kwargs or {}).items()})
@@ -77,6 +81,3 @@ def _reachable(roots: list[Any]) -> Iterator[GlobalTensor]:
         elif not isinstance(value, torch.Tensor):
             roots += getattr(value, "__dict__", {}).values()
             roots += [getattr(type(value), name, None) for name in ("__getitem__", "__iter__", "__call__")]
-
-
-os.register_at_fork(before=_before_fork, after_in_parent=_for_child.clear, after_in_child=_in_child)

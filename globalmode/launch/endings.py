@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from globalmode.launch.files import write_whole
+from globalmode.launch.atomic_write import write_atomically
 
 Kind = Literal["exit", "error", "mismatch", "timeout", "echo", "interrupt", "killed", "stopped"]
 """An `echo` is a failed collective, which is what one rank's failure looks like on the others.
@@ -32,6 +32,8 @@ class Ending:
     """faulthandler's dump, from a crash or from just before the launcher stopped the rank."""
     thread_error: str = ""
     """The first uncaught exception of another thread, which does not end a process."""
+    shared_error: str = ""
+    """The error\'s type and text, if it came from one rank\'s rows and so was raised on all ranks."""
     tally: dict[str, Any] = field(default_factory=dict)
 
 
@@ -45,7 +47,7 @@ class RankFiles:
         )
 
     def write(self, ending: Ending) -> None:
-        write_whole(self.ending, json.dumps(asdict(ending)))
+        write_atomically(self.ending, json.dumps(asdict(ending)))
         if ending.status:  # the process may linger, waiting for a thread
             self.failed.touch()
 

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from traceback import FrameSummary, StackSummary, TracebackException
 
 from globalmode.errors import GlobalModeError
+from globalmode.paths import PACKAGE
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _OVERRIDES = os.path.join(os.sep, "torch", "overrides.py")
 # What Python and torch put between the user's code and ours.
 _GLUE = re.compile(r"<frozen (runpy|importlib)|/runpy\.py$|/torch/(overrides|_ops|_compile)\.py$")
@@ -41,6 +41,6 @@ def _ordinary(frames: Sequence[FrameSummary]) -> StackSummary:
         # A torch function that hands over to a mode is called again by the mode.
         if frame.filename.endswith(_OVERRIDES) and kept and "handle_torch_function" in (kept[-1].line or ""):
             kept.pop()
-        if not frame.filename.startswith(_PACKAGE) and not _GLUE.search(frame.filename):
+        if not frame.filename.startswith(PACKAGE) and not _GLUE.search(frame.filename):
             kept.append(frame)
     return StackSummary.from_list(kept)

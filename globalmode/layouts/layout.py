@@ -10,7 +10,7 @@ from globalmode.errors import LayoutError
 from globalmode.layouts.placement import Placement
 from globalmode.sbp import Sbp, broadcast, split
 
-Box = tuple[tuple[int, int], ...]
+Region = tuple[tuple[int, int], ...]
 """A (start, stop) for each dimension."""
 
 
@@ -30,6 +30,8 @@ def sbp_tuple(sbp: object, placement: Placement) -> tuple[Sbp, ...]:
     """A user's sbp argument as one entry per placement axis."""
     entries = tuple(sbp) if isinstance(sbp, list | tuple) else (sbp,)
     for entry in entries:
+        if entry is split:
+            raise LayoutError("sbp.split needs a dimension. Write sbp.split(0) for the batch.")
         if not isinstance(entry, Sbp):
             raise LayoutError(
                 f"{entry!r} is not an sbp. Use sbp.split(dim), sbp.broadcast or sbp.partial_sum."
@@ -50,7 +52,7 @@ class Layout:
     `extents[dim]` is None for a dimension that no axis splits. Otherwise it lists the length of each
     piece, row-major over the axes that split that dimension. Extents may be uneven or zero.
 
-    >>> Layout.of(Placement("cpu", [0, 1]), [split(0)], (3, 4)).box(1)
+    >>> Layout.of(Placement("cpu", [0, 1]), [split(0)], (3, 4)).region(1)
     ((2, 3), (0, 4))
     """
 
@@ -116,21 +118,23 @@ class Layout:
             index = index * self.placement.shape[axis] + coordinate[axis]
         return index
 
-    def box(self, rank: int) -> Box | None:
+    def region(self, rank: int) -> Region | None:
         """The part of the whole tensor that `rank` holds, or None outside the placement."""
         coordinate = self.placement.coordinate(rank)
         if coordinate is None:
             return None
-        box = [(0, size) for size in self.shape]
+        region = [(0, size) for size in self.shape]
         for dim, starts in self.starts.items():
             index = self.piece_index(dim, coordinate)
-            box[dim] = starts[index], starts[index + 1]
-        return tuple(box)
+            region[dim] = starts[index], starts[index + 1]
+        return tuple(region)
+
+    box = region  # its released name
 
     def piece_shape(self, rank: int) -> tuple[int, ...]:
         """The shape of the rank's piece. Outside the placement it is (0,)."""
-        box = self.box(rank)
-        return (0,) if box is None else tuple(stop - start for start, stop in box)
+        region = self.region(rank)
+        return (0,) if region is None else tuple(stop - start for start, stop in region)
 
     def on(self, device_type: str) -> "Layout":
         """The same cuts and ranks on another type of device."""

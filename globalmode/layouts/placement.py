@@ -6,6 +6,7 @@ from collections import Counter
 from typing import Any
 
 from globalmode.errors import PlacementError
+from globalmode.layouts.naming import naming
 
 
 class Placement:
@@ -20,11 +21,14 @@ class Placement:
 
     def __init__(self, type: str, ranks: Any) -> None:
         self.type = type
-        self.shape, self.flat = _read_grid(ranks, ranks)
+        with naming("placement"):
+            self.shape, self.flat = _read_grid(ranks, ranks)
         self._positions = {rank: position for position, rank in enumerate(self.flat)}
         if len(self._positions) != len(self.flat):
             repeated = next(rank for rank, count in Counter(self.flat).items() if count > 1)
-            raise PlacementError(f"rank {repeated} is repeated in ranks={ranks!r}. List each rank once.")
+            raise PlacementError(
+                f"placement(): rank {repeated} is repeated in ranks={ranks!r}. List each rank once."
+            )
         self._hash = hash((type, self.shape, self.flat))
 
     @property

@@ -8,12 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from globalmode import _torch
+from globalmode import _torch, arguments
 from globalmode._torch import Op
 from globalmode.comm import tracing
-from globalmode.comm.source import caller
-from globalmode.dispatch import GlobalTensor, arguments
-from globalmode.tensor.crossings import Crossing
+from globalmode.comm.source_lines import caller
+from globalmode.convert import in_place
+from globalmode.dispatch import GlobalTensor
+from globalmode.dispatch.redistribute import Redistribute
+from globalmode.tensor.metadata import storage_key
 
 _READS = frozenset([Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__repr__, Tensor.__format__])
 _BOOKKEEPING = vars(nn.Module()).keys() - {"training"}
@@ -28,6 +30,8 @@ class Snapshot:
 
     def __init__(self, module: nn.Module, thorough: bool = False) -> None:
         self.parameters = list(module.parameters())
+        self._tensors = [*self.parameters, *module.buffers()]
+        self._conversions = in_place.conversions
         children = list(module.modules())
         self._hooks = [table for child in children for table in _torch.children_and_hooks(child)[1:]]
         self._hooks += _torch.global_hooks()
@@ -51,6 +55,10 @@ class Snapshot:
         self._lengths = list(map(len, self._tables))
 
     def holds(self) -> bool:
+        if self._conversions != in_place.conversions:
+            if any(isinstance(tensor, GlobalTensor) for tensor in self._tensors):
+                return False
+            self._conversions = in_place.conversions
         if self._hooks_made != _torch.hooks_made():
             if sum(map(len, self._hooks)) != self._hook_count:
                 return False
@@ -103,7 +111,7 @@ def watching(module: nn.Module, inputs: Sequence[Tensor]) -> Iterator[Findings]:
 def _memory(tensor: Tensor) -> object:
     with _torch.no_torch_function():
         if isinstance(tensor, GlobalTensor):
-            return tensor._part.shared()
+            return storage_key(tensor)
         return tensor.untyped_storage() if _torch.has_storage(tensor) else tensor
 
 
@@ -152,7 +160,7 @@ def stray_gradient(outputs: Sequence[Tensor]) -> str | None:
     nodes, seen = [output.grad_fn for output in outputs], set()
     while nodes:
         node = nodes.pop()
-        if node is None or node in seen or node.name() == f"{Crossing.__name__}Backward":
+        if node is None or node in seen or node.name() == f"{Redistribute.__name__}Backward":
             continue
         if hasattr(node, "variable"):
             return "it uses a tensor that requires a gradient but is neither an input nor a parameter"

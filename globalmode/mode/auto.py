@@ -4,7 +4,6 @@ Going from broadcast to split sends nothing, so the batch is found however it ca
 Only the operand that carries the samples is split here; the op's rule then slices the others to match.
 """
 
-import math
 from collections import deque
 from collections.abc import Callable
 from functools import lru_cache
@@ -16,18 +15,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from globalmode import _torch
-from globalmode.comm import tracing
-from globalmode.dispatch import GlobalTensor
-from globalmode.dispatch.arguments import operands, substituted
-from globalmode.dispatch.calls import call
-from globalmode.dispatch.fingerprints import compare_once
+from globalmode.arguments import operands, substituted
+from globalmode.dispatch import GlobalTensor, flops, redistribute
+from globalmode.dispatch.torch_function import call
+from globalmode.engine import commands
 from globalmode.layouts import Layout, Placement, balanced
 from globalmode.mode.block import Block
 from globalmode.mode.parallel import adopt_stock_classes
 from globalmode.sbp import split
-from globalmode.tensor import crossings
-from globalmode.tensor.form import can_be_global
+from globalmode.tensor.metadata import is_foreign
 from globalmode.tensor.sharding import Sharding
+from globalmode.tensor.spec import can_be_global
 
 Batch = tuple[list[Tensor], int] | None
 """The operands that carry the samples, and along which dimension."""
@@ -61,9 +59,13 @@ def _product(
     return _rows(input)
 
 
-def _added_product(input: Tensor, *factors: Tensor, **named: Any) -> Batch:
+def _reversed_product(input: Tensor, other: Tensor) -> Batch:
+    return _product(other, input)
+
+
+def _added_product(input: Tensor, *matrices: Tensor, **named: Any) -> Batch:
     return _product(
-        *factors, *(named[name] for name in ("mat1", "mat2", "batch1", "batch2") if name in named)
+        *matrices, *(named[name] for name in ("mat1", "mat2", "batch1", "batch2") if name in named)
     )
 
 
@@ -100,63 +102,21 @@ def _is_weight(tensor: Tensor) -> bool:
     return isinstance(tensor, torch.nn.Parameter) or isinstance(_torch.base(tensor), torch.nn.Parameter)
 
 
-# What one process would compute, for calls that the router never sees because nothing in them is global.
-
-
-def _product_flops(result: Tensor, tensors: list[Tensor]) -> int:
-    return 2 * result.numel() * tensors[0].shape[-1]
-
-
-def _convolution_flops(result: Tensor, tensors: list[Tensor]) -> int:
-    return 2 * result.numel() * math.prod(tensors[1].shape[1:])
-
-
-def _transposed_flops(result: Tensor, tensors: list[Tensor]) -> int:
-    return _convolution_flops(tensors[0], tensors)
-
-
-def _attention_flops(result: Tensor, tensors: list[Tensor]) -> int:
-    return 2 * (tensors[0].numel() + result.numel()) * tensors[1].shape[-2]
-
-
-def _weight_flops(result: Any, tensors: list[Tensor]) -> int:
-    """For layers that multiply every row by each of their matrices."""
-    rows = math.prod(tensors[0].shape[:-1])
-    return 2 * rows * sum(t.numel() for t in tensors if isinstance(t, torch.nn.Parameter) and t.ndim == 2)
-
-
-def _none(result: Any, tensors: list[Tensor]) -> int:
-    return 0
-
-
-Finder = Callable[..., Batch]
-Counter = Callable[[Any, list[Tensor]], int]
-
-_HEAVY: dict[Any, tuple[Finder, Counter]] = {
-    F.linear: (_rows, _product_flops),
-    F.bilinear: (_rows, _none),
-    F.embedding: (_tokens, _none),
-    F.scaled_dot_product_attention: (_attention, _attention_flops),
-    F.multi_head_attention_forward: (_multi_head, _weight_flops),
-    torch.einsum: (_einsum, _none),
-    Tensor.__rmatmul__: (lambda self, other: _product(other, self), _none),
-    **dict.fromkeys([F.conv1d, F.conv2d, F.conv3d], (_images, _convolution_flops)),
-    **dict.fromkeys(
-        [F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d], (_images, _transposed_flops)
-    ),
-    **dict.fromkeys(
-        [torch.matmul, torch.mm, torch.bmm, Tensor.matmul, Tensor.__matmul__, Tensor.mm, Tensor.bmm],
-        (_product, _product_flops),
-    ),
-    **dict.fromkeys(
-        [torch.addmm, torch.baddbmm, Tensor.addmm, Tensor.baddbmm],
-        (_added_product, lambda result, tensors: _product_flops(result, tensors[1:])),
-    ),
-    **dict.fromkeys([torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu], (_recurrent, _weight_flops)),
-    **dict.fromkeys(
-        [torch.lstm_cell, torch.gru_cell, torch.rnn_tanh_cell, torch.rnn_relu_cell], (_rows, _weight_flops)
-    ),
+_HEAVY: dict[Any, Callable[..., Batch]] = {
+    F.linear: _rows,
+    F.bilinear: _rows,
+    F.embedding: _tokens,
+    F.scaled_dot_product_attention: _attention,
+    F.multi_head_attention_forward: _multi_head,
+    torch.einsum: _einsum,
+    Tensor.__rmatmul__: _reversed_product,
+    **dict.fromkeys(flops.CONVOLUTIONS + flops.TRANSPOSED_CONVOLUTIONS, _images),
+    **dict.fromkeys(flops.PRODUCTS, _product),
+    **dict.fromkeys(flops.ADDED_PRODUCTS, _added_product),
+    **dict.fromkeys(flops.RECURRENT_LAYERS, _recurrent),
+    **dict.fromkeys(flops.RECURRENT_CELLS, _rows),
 }
+"""The heavy functions, each with the way to find the batch among its arguments."""
 
 _flattened: deque[tuple[ref[Tensor], int]] = deque(maxlen=8)
 """The latest tensors whose first dimension was merged with others, and how many samples each holds."""
@@ -164,13 +124,15 @@ _flattened: deque[tuple[ref[Tensor], int]] = deque(maxlen=8)
 
 def _reshape(block: Block, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     source = args[0] if args else None
-    if type(source) is GlobalTensor:
+    if isinstance(source, GlobalTensor):
         result = call(func, args, kwargs)
-        if not source._part.form.layout.is_broadcast:
+        if not source.global_layout.is_broadcast:
             return result
     else:
         result = func(*args, **kwargs)
-    if source is not None and 1 < result.ndim < source.ndim and result.shape[0] > source.shape[0] > 0:
+    if source is None or _torch.is_jit_tracing():
+        return result
+    if 1 < result.ndim < source.ndim and result.shape[0] > source.shape[0] > 0:
         samples = _samples(source, 0)
         if result.shape[0] % samples == 0:
             _flattened.append((ref(result), samples))
@@ -178,47 +140,47 @@ def _reshape(block: Block, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _samples(tensor: Tensor, dim: int) -> int:
-    return next(
-        (count for known, count in tuple(_flattened) if dim == 0 and known() is tensor), tensor.shape[dim]
-    )
+    rows = tensor.shape[dim]  # an in-place op may have changed it since the tensor was flattened
+    counts = (count for known, count in tuple(_flattened) if dim == 0 and known() is tensor)
+    return next((count for count in counts if rows and rows % count == 0), rows)
 
 
 def _heavy(block: Block, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    if args and type(args[0]) is GlobalTensor and not args[0]._part.form.layout.is_broadcast:
+    if args and isinstance(args[0], GlobalTensor) and not args[0].global_layout.is_broadcast:
         return call(func, args, kwargs)
     tensors = operands(args, kwargs)
-    spread = [tensor for tensor in tensors if type(tensor) is GlobalTensor]
+    spread = [tensor for tensor in tensors if isinstance(tensor, GlobalTensor)]
     if any(not tensor.global_layout.is_broadcast for tensor in spread):
         return call(func, args, kwargs)
     placement = spread[0].placement if spread else block.placement
     assert placement is not None
-    pieces = {}
-    is_traced = _torch.call_context() is _torch.TRANSFORMED or _torch.is_jit_tracing()
+    split = {}
+    is_traced = _torch.call_context() is _torch.TRANSFORMED or _torch.is_recording()
     if block.splits and len(placement.flat) > 1 and not is_traced:
         with _torch.no_torch_function():
-            pieces = {id(found[0]): _split(*found, placement) for found in find_batch(func, args, kwargs)}
-    if not pieces:
+            split = {id(found[0]): _split(*found, placement) for found in find_batch(func, args, kwargs)}
+    if not split:
         return _counted(block, func, args, kwargs)
-    return call(func, *substituted(args, kwargs, [pieces.get(id(tensor), tensor) for tensor in tensors]))
+    return call(func, *substituted(args, kwargs, [split.get(id(tensor), tensor) for tensor in tensors]))
 
 
 def find_batch(func: Any, args: Any, kwargs: dict[str, Any]) -> list[tuple[Tensor, int, int]]:
     """The operands of heavy work to split: each with its dimension, and how many samples lie along that."""
     try:
-        batch = _HEAVY[func][0](*args, **kwargs)
+        batch = _HEAVY[func](*args, **kwargs)
     except (TypeError, AttributeError, IndexError):  # the call itself will say what is wrong
         return []
-    if batch is None or not all(map(can_be_global, operands(args, kwargs))):
+    if batch is None or not all(can_be_global(t) and not is_foreign(t) for t in operands(args, kwargs)):
         return []
     tensors, dim = batch
     return [(t, dim, _samples(t, dim)) for t in tensors] if _samples(tensors[0], dim) > 1 else []
 
 
 def _split(tensor: Tensor, dim: int, samples: int, placement: Placement) -> GlobalTensor:
-    if type(tensor) is not GlobalTensor:
-        compare_once(tensor)
+    if not isinstance(tensor, GlobalTensor):
+        commands.compare(tensor)
     adopt_stock_classes()  # a script imports them after its block has begun
-    return crossings.borrowed(
+    return redistribute.borrowed(
         tensor, between_samples(placement, tensor.device.type, tuple(tensor.shape), dim, samples)
     )
 
@@ -236,12 +198,18 @@ def between_samples(
 def _counted(block: Block, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Make the call as it is, and count its arithmetic if every rank does all of it."""
     tensors = operands(args, kwargs)
-    if any(type(tensor) is GlobalTensor for tensor in tensors):
+    if any(isinstance(tensor, GlobalTensor) for tensor in tensors):
         return call(func, args, kwargs)
     result = func(*args, **kwargs)
-    is_real = result is not NotImplemented and all(map(can_be_global, tensors))
-    if tracing.listeners and is_real and (flops := _HEAVY[func][1](result, tensors)):
-        tracing.record_work(flops, flops, is_split=False)
+    if _torch.is_jit_tracing():  # sizes are traced tensors here
+        return result
+    if (
+        commands.is_traced()
+        and func in flops.FLOP_COUNTERS
+        and result is not NotImplemented
+        and all(can_be_global(t) or is_foreign(t) for t in tensors)
+    ):
+        commands.report(flops=flops.FLOP_COUNTERS[func](result, tensors))
     return result
 
 

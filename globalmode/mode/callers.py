@@ -1,47 +1,34 @@
 """Telling the user's tensors from those that torch and model loaders make for themselves."""
 
-import os
-import sys
-from types import FrameType
-
-import torch
-
 from globalmode import _torch
+from globalmode._torch import frames
 
-_TORCH = os.path.dirname(torch.__file__) + os.sep
-_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_LAYERS = os.path.join(_TORCH, "nn", "modules", "")
-_PASS_THROUGH = (_OURS, os.path.join(_TORCH, "overrides.py"), os.path.join(_TORCH, "utils", "_device.py"))
-_LOADERS = frozenset(["from_pretrained", "from_single_file", "load_file", "load_state_dict", "_apply"])
-
-
-def _calling_frame() -> FrameType | None:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_filename.startswith(_PASS_THROUGH):
-        frame = frame.f_back
-    return frame
+# All that these modules move is weights. Accelerate moves a layer's inputs from another module.
+_OFFLOADERS = (
+    "accelerate.big_modeling",
+    "accelerate.hooks",
+    "accelerate.utils.modeling",
+    "accelerate.utils.offload",
+    "diffusers.hooks.group_offloading",
+)
+_LOADERS = frozenset(["from_pretrained", "from_single_file", "load_file", "load_state_dict"])
 
 
-def is_torch() -> bool:
-    """Whether torch itself makes the call: for a layer's weights, an optimizer's state, a loaded file."""
-    frame = _calling_frame()
-    return frame is not None and frame.f_code.co_filename.startswith(_TORCH)
+def is_bookkeeping() -> bool:
+    """Whether torch makes the call for itself and not for a layer, as for an optimizer's step count."""
+    return frames.is_called_from(frames.TORCH) and not frames.is_called_from(frames.LAYERS)
 
 
-def is_layer() -> bool:
-    frame = _calling_frame()
-    return frame is not None and frame.f_code.co_filename.startswith(_LAYERS)
+def allocates_weights() -> bool:
+    """Whether torch makes the call for a layer's weights, or for a file that it loads."""
+    return frames.is_called_from(frames.WEIGHT_MAKERS + frames.FILE_LOADERS)
 
 
 def stays_plain() -> bool:
     """Whether the call makes weights or torch's own bookkeeping, which a block's sbp is not meant for."""
     # torch.func wraps new tensors, and a piece cannot be such a wrapper.
-    if is_torch() or _torch.is_in_transform():
+    if frames.is_called_from(frames.TORCH) or _torch.is_in_transform():
         return True
-    frame = _calling_frame()
-    while frame is not None:
-        code = frame.f_code
-        if code.co_name in _LOADERS and (code.co_name != "_apply" or code.co_filename.startswith(_TORCH)):
-            return True
-        frame = frame.f_back
-    return False
+    frame = frames.caller()
+    is_offloader = frame is not None and frame.f_globals.get("__name__") in _OFFLOADERS
+    return is_offloader or frames.is_under(_LOADERS, frame)

@@ -1,25 +1,29 @@
 """The `global_mode` context manager, and the torch function mode behind it."""
 
-from collections.abc import Callable
+import inspect
+import sys
+from collections.abc import Callable, Container
 from typing import Any, TypeVar
 
 import torch
 
 from globalmode import _torch
-from globalmode.comm import world
-from globalmode.dispatch import GlobalTensor
-from globalmode.dispatch.calls import call
-from globalmode.dispatch.functions import BACKWARD
+from globalmode.comm import startup, world
+from globalmode.dispatch import GlobalTensor, patches
+from globalmode.dispatch.redistribute import keep_backward_on_this_thread
+from globalmode.dispatch.torch_function import call
 from globalmode.errors import LayoutError
-from globalmode.layouts import Placement, sbp_tuple
-from globalmode.mode import auto, devices, sources
-from globalmode.mode.block import DISABLED, Block, thread
+from globalmode.function_traits import BACKWARD
+from globalmode.layouts import Placement, naming, sbp_tuple
+from globalmode.mode import auto, decorating, moves, sources
+from globalmode.mode.block import DISABLED, Block, Entry, OpenBlocks, thread
 from globalmode.mode.encoders import keep_encoder_padding
 from globalmode.mode.parallel import adopt_stock_classes
+from globalmode.mode.torchscript import count_torchscript
+from globalmode.sbp import Sbp, split
 from globalmode.sbp import auto as auto_sbp
-from globalmode.tensor.base import guard_data_assignment
-from globalmode.tensor.crossings import checked, keep_backward_on_this_thread
 from globalmode.tensor.sharding import all_ranks
+from globalmode.tensor.validation import checked
 
 F = TypeVar("F", bound=Callable[..., Any])
 Handler = Callable[[Block, Any, Any, dict[str, Any]], Any]
@@ -35,7 +39,8 @@ class global_mode:
 
     Under `sbp.auto`, stock diffusers models run as after `gm.data_parallel`, unless `data_parallel=False`.
 
-    It is also a decorator. Blocks nest, and each thread has its own.
+    It is also a decorator, of functions, generators and their `async` kinds. Blocks nest. Each belongs to
+    the thread, asyncio task or generator that opens it.
     """
 
     def __init__(
@@ -51,44 +56,62 @@ class global_mode:
         given = [placement, sbp][: len(args)]
         if len(args) > 2 or any(value is not None for value in given):
             raise TypeError(
-                "global_mode() takes at most one placement and one sbp: global_mode(placement, sbp)."
+                f"global_mode() takes at most one placement and one sbp, but got {args} with "
+                f"placement={placement} and sbp={sbp}. Write global_mode(placement, sbp)."
             )
         placement, sbp = args[0] if args else placement, args[1] if len(args) > 1 else sbp
-        if callable(placement):
-            raise TypeError("as a decorator, global_mode needs its parentheses: write @global_mode().")
-        self._block = _block(placement, sbp, data_parallel) if enabled else DISABLED
+        if callable(placement) and not isinstance(placement, Sbp) and placement is not split:
+            raise TypeError(
+                f"global_mode() got {getattr(placement, '__name__', type(placement).__name__)!r} in place "
+                "of a placement. As a decorator it needs its parentheses: write @global_mode()."
+            )
+        with naming("global_mode"):
+            self._block = _block(placement, sbp, data_parallel) if enabled else DISABLED
+        self._open: dict[Entry, int] = {}  # with the id of the frame that opened each
 
     def __enter__(self) -> Block:
         block = DISABLED if world.in_worker() else self._block
         if block.is_enabled:
-            world.start()
-            guard_data_assignment()
+            startup.start()
+            patches.apply()
             keep_encoder_padding()
+            count_torchscript()
         if block.adopts_stock:
             adopt_stock_classes()
-        if thread.mode is None:
-            thread.mode = Mode().__enter__()  # type: ignore[no-untyped-call]
-        thread.mode.blocks.append(block)
-        thread.mode.enter(block)
+        mode, caller = thread.mode, sys._getframe(1)
+        if mode is None:
+            mode = thread.mode = Mode().__enter__()  # type: ignore[no-untyped-call]
+        self._open[mode.open(block, caller)] = id(caller)
         return block
 
     def __exit__(self, *exception: object) -> None:
-        mode = thread.mode
-        mode.blocks.pop()
-        if mode.blocks:
-            mode.enter(mode.blocks[-1])
-        else:
-            thread.mode = None
-            _torch.remove_mode(mode)
+        # One object may be open in several threads, tasks and generators at once.
+        opened, caller = list(self._open.items())[::-1], sys._getframe(1)
+        if not opened:
+            raise RuntimeError("global_mode.__exit__() was called on a block that is not open.")
+        entry = opened[0][0]
+        if len(opened) > 1:
+            entry, _ = max(opened, key=lambda pair: (pair[0].is_around(caller), pair[1] == id(caller)))
+        del self._open[entry]
+        entry.mode.close(entry)
 
     def __call__(self, function: F) -> F:
-        return _torch.decorate(lambda: self, function)  # type: ignore[no-any-return]
+        if not callable(function) or inspect.isclass(function):
+            raise TypeError(
+                f"global_mode() decorates a function, not {function!r}. "
+                "Decorate a class's methods one by one, and put other code under `with global_mode():`."
+            )
+        return decorating.decorate(self, function)  # type: ignore[no-any-return]
 
 
 def _block(placement: Placement | None, sbp: object, data_parallel: bool) -> Block:
-    has_gpu = placement is None and world.device_type("cuda") == "cuda" and torch.cuda.is_available()
+    has_gpu = placement is None and world.has_gpu()
     where = all_ranks("cuda" if has_gpu else "cpu") if placement is None else checked(placement)
-    entries = (auto_sbp,) * where.ndim if sbp is None or sbp == auto_sbp else sbp_tuple(sbp, where)
+    entries = (
+        (auto_sbp,) * where.ndim
+        if sbp is None or (isinstance(sbp, Sbp) and sbp == auto_sbp)
+        else sbp_tuple(sbp, where)
+    )
     if auto_sbp in entries and set(entries) != {auto_sbp}:
         raise LayoutError(
             f"sbp {entries} mixes auto with other entries. Use sbp.auto alone, or name every axis."
@@ -97,28 +120,39 @@ def _block(placement: Placement | None, sbp: object, data_parallel: bool) -> Blo
     return Block(True, where, entries, placement is not None, is_auto, is_auto and data_parallel)
 
 
-class Mode(torch.overrides.TorchFunctionMode):
+class Mode(OpenBlocks):
     """One per thread, however deep the blocks nest. Autograd's threads get it from the thread they serve."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.blocks: list[Block] = []
-        self.is_in_backward = False
-        self.enter(DISABLED)
+        self.fixed: tuple[Block, dict[Any, Handler]] | None = None
+        """The block and its handlers, unless they vary and have to be looked up for each call."""
+        self.handled: Container[Any] = ()
+        self.is_enabled = False
+        """Whether the block is, or may be."""
 
-    def enter(self, block: Block) -> None:
-        self.block = block
-        self.handlers = _EXPLICIT if block.is_explicit else _AUTO if block.is_enabled else _LOCAL
+    def update(self) -> None:
+        super().update()
+        self.fixed = None if self.varies else self._look_up()
+        self.handled = _HANDLED if self.fixed is None else self.fixed[1]
+        self.is_enabled = self.fixed is None or self.fixed[0].is_enabled
+
+    def _look_up(self) -> tuple[Block, dict[Any, Handler]]:
+        block = self.innermost()
+        if block is None:
+            return DISABLED, {}
+        return block, _EXPLICIT if block.is_explicit else _AUTO if block.is_enabled else _LOCAL
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        handler = self.handlers.get(func)
-        if handler is not None:
+        if func in self.handled:
+            block, handlers = self.fixed or self._look_up()
             # Without gradients this is no recomputation but a backward formula, perhaps on a rank's own rows.
-            if self.is_in_backward and not torch.is_grad_enabled():
-                handler = _LOCAL.get(func)
+            if self.in_backward is not None and not torch.is_grad_enabled():
+                handlers = _LOCAL
+            handler = handlers.get(func)
             if handler is not None:
-                return handler(self.block, func, args, kwargs or {})
-        if GlobalTensor in types and self.block.is_enabled:
+                return handler(block, func, args, kwargs or {})
+        if GlobalTensor in types and self.is_enabled:
             return call(func, args, kwargs)
         return func(*args, **kwargs) if kwargs else func(*args)
 
@@ -129,15 +163,16 @@ def _backward(block: Block, func: Any, args: Any, kwargs: dict[str, Any]) -> Any
     mode = thread.mode
     if mode is None:
         return func(*args, **kwargs)
-    was_in_backward, mode.is_in_backward = mode.is_in_backward, True
+    outer, mode.in_backward = mode.in_backward, block
     try:
         with _torch.backward_under(mode), _torch.no_subclass_function():
             return func(*args, **kwargs)
     finally:
-        mode.is_in_backward = was_in_backward
+        mode.in_backward = outer
 
 
-_LOCAL: dict[Any, Handler] = {**sources.LOCAL, **devices.HANDLERS}
-_ENABLED: dict[Any, Handler] = {**devices.HANDLERS, **dict.fromkeys(BACKWARD, _backward)}
+_LOCAL: dict[Any, Handler] = {**sources.LOCAL, **moves.HANDLERS}
+_ENABLED: dict[Any, Handler] = {**moves.HANDLERS, **dict.fromkeys(BACKWARD, _backward)}
 _EXPLICIT: dict[Any, Handler] = {**_ENABLED, **sources.EXPLICIT, **auto.COUNTED}
 _AUTO: dict[Any, Handler] = {**_ENABLED, **sources.AUTO, **auto.HANDLERS}
+_HANDLED = frozenset([*_LOCAL, *_EXPLICIT, *_AUTO])

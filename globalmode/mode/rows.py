@@ -11,19 +11,21 @@ import torch
 from torch import Tensor, nn
 
 from globalmode import _torch
-from globalmode.comm import agreement, objects, tracing, world
+from globalmode.cache import Cache
+from globalmode.comm import agreement, tracing, world
 from globalmode.containers import leaves, map_tensors, tensors_in
-from globalmode.dispatch import GlobalTensor
-from globalmode.dispatch.cache import Cache
-from globalmode.dispatch.fingerprints import compare_once
+from globalmode.dispatch import GlobalTensor, redistribute
+from globalmode.engine import commands, value_checks
 from globalmode.layouts import Layout, Placement, balanced
 from globalmode.mode import audit
 from globalmode.mode.block import current_global_mode, splitting_nothing, suspended
 from globalmode.sbp import partial_sum, split
-from globalmode.tensor import crossings
-from globalmode.tensor.base import wrap
-from globalmode.tensor.form import Form, can_be_global, form_of
-from globalmode.tensor.sharding import Sharding
+from globalmode.tensor.global_tensor import versioned_with
+from globalmode.tensor.metadata import spec_of, stamp_of
+from globalmode.tensor.pieces import piece_of
+from globalmode.tensor.sharding import Sharding, target_layout
+from globalmode.tensor.spec import TensorSpec, can_be_global, make_spec, spec_like
+from globalmode.tensor.wrapping import owned, wrap
 
 _PLAIN_DATA = (type(None), bool, str, torch.dtype, torch.device)
 
@@ -46,18 +48,18 @@ class _Batch:
     def stand_in(self, tensor: Tensor) -> Tensor:
         """A plain input split in such a way that a write to it still reaches the caller's tensor."""
         is_plain_rows = not isinstance(tensor, GlobalTensor) and self.covers(tensor)
-        return crossings.mirrored(tensor, self.sharding(tensor)) if is_plain_rows else tensor
+        return redistribute.mirrored(tensor, self.sharding(tensor)) if is_plain_rows else tensor
 
     def split(self, tensor: Tensor) -> GlobalTensor:
         sharding = self.sharding(tensor)
-        if isinstance(tensor, GlobalTensor) and tensor._part.form.sharding == sharding:
+        if isinstance(tensor, GlobalTensor) and spec_of(tensor).sharding == sharding:
             return tensor
-        return crossings.borrowed(tensor, sharding)
+        return redistribute.borrowed(tensor, sharding)
 
-    def divides(self, form: Form) -> bool:
+    def divides(self, spec: TensorSpec) -> bool:
         """Whether a result has the same share of rows on each rank."""
-        layout = form.layout
-        if len(set(layout.sbp)) != 1 or layout.sbp[0].dim is None or form.sharding.cycles > 1:
+        layout = spec.layout
+        if len(set(layout.sbp)) != 1 or layout.sbp[0].dim is None or spec.sharding.cycles > 1:
             return False
         size, extents = layout.shape[layout.sbp[0].dim], layout.cuts[layout.sbp[0].dim]
         return all(own * sum(self.extents) == rows * size for own, rows in zip(extents, self.extents))
@@ -73,10 +75,11 @@ def _sharding(batch: _Batch, device_type: str, shape: tuple[int, ...]) -> Shardi
 
 @dataclass(frozen=True)
 class _Passed:
-    """A signature that passed the check: each result's form (None for a whole one), and the arithmetic."""
+    """A signature that passed the check: each result's spec (None for a whole one), and the arithmetic."""
 
-    forms: Sequence[Form | None]
+    specs: Sequence[TensorSpec | None]
     work: tuple[int, int, bool]
+    checks_values: bool
 
 
 class Runner:
@@ -106,21 +109,16 @@ class Runner:
         with _torch.no_torch_function():
             for tensor in tensors:
                 if not isinstance(tensor, GlobalTensor):
-                    compare_once(tensor)
-            stamps = [tensor._part.stamp for tensor in tensors if isinstance(tensor, GlobalTensor)]
+                    commands.compare(tensor)
+            stamps = [stamp_of(tensor) for tensor in tensors if isinstance(tensor, GlobalTensor)]
             numbers = [value for value in values if type(value) in (int, float)]
-            agreement.note(f"{type(module).__name__} on {sum(batch.extents)} rows with {numbers}")
+            commands.compare(f"{type(module).__name__} on {sum(batch.extents)} rows with {numbers}")
             agreement.fold(hash(tuple(stamps)))
             inputs = map_tensors(lambda t: batch.split(t) if batch.covers(t) else t, (args, kwargs))
         passed = self._verdicts.get(signature)
         if passed is None:
             return self._check(module, forward, batch, inputs, (args, kwargs), signature)
-        if tracing.listeners:
-            tracing.record_work(*passed.work)
-        with suspended():
-            result, pieces = _run_own_rows(module, forward, batch, inputs)
-            forms = iter(passed.forms)
-            return map_tensors(lambda piece: _joined(piece, next(forms), pieces), result)
+        return commands.replay(_on_own_rows, module, forward, batch, inputs, passed)
 
     def _signature(self, module: nn.Module, batch: _Batch, values: list[Any], names: Any) -> Any:
         """What a verdict holds for, or None if the call has to go op by op."""
@@ -134,7 +132,7 @@ class Runner:
         for value in values:
             if isinstance(value, GlobalTensor) and not batch.covers(value):
                 if not value.global_layout.is_broadcast or not value.placement.same_ranks(batch.placement):
-                    return self._refuse(module, f"the input {value._part.form} is not split by rows")
+                    return self._refuse(module, f"the input {spec_of(value)} is not split by rows")
             elif isinstance(value, Tensor) and not can_be_global(value):
                 return self._refuse(module, "an input is not a dense tensor")
             if isinstance(value, Tensor):
@@ -166,22 +164,24 @@ class Runner:
         """Run op by op, which gives the result, and decide about later calls."""
         with _torch.no_torch_function():
             args, kwargs = given = map_tensors(batch.stand_in, given)
+        checks_before = value_checks.made
         with splitting_nothing(), audit.watching(module, tensors_in(given)) as findings:
             result = forward(*args, **kwargs)
+        checks_values = value_checks.made > checks_before
         with suspended(), _torch.no_subclass_function():
             outputs = tensors_in(result)
-            forms = [
-                t._part.form if isinstance(t, GlobalTensor) and not t.global_layout.is_broadcast else None
+            specs = [
+                spec_of(t) if isinstance(t, GlobalTensor) and not t.global_layout.is_broadcast else None
                 for t in outputs
             ]
-            reason = findings.reason or _unfit(result, outputs, forms, batch)
+            reason = findings.reason or _unfit(result, outputs, specs, batch)
             if reason is None and not self._is_trusted:
-                reason = _differs(module, forward, batch, inputs, outputs, forms)
-        reason = next(filter(None, objects.all_gather_object(reason)), None)
+                reason = _differs(module, forward, batch, inputs, outputs, specs)
+        reason = next(filter(None, commands.exchange(reason)), None)
         log = findings.log
         work = (log.flops, log.flops * batch.extents[_position(batch)] // sum(batch.extents), True)
-        dense = [None if form is None else form.with_sharding(form.sharding) for form in forms]
-        self._verdicts.keep(signature, None if reason else _Passed(dense, work))
+        dense = [None if spec is None else spec.with_sharding(spec.sharding) for spec in specs]
+        self._verdicts.keep(signature, None if reason else _Passed(dense, work, checks_values))
         if reason:
             self._refuse(module, reason)
         return result
@@ -192,6 +192,22 @@ class Runner:
             warnings.warn(f"data_parallel({type(module).__name__}) stays op by op: {reason}.", stacklevel=2)
 
 
+def _on_own_rows(
+    module: nn.Module, forward: Callable[..., Any], batch: _Batch, inputs: Any, passed: _Passed
+) -> Any:
+    if tracing.listeners:
+        tracing.record_work(*passed.work)
+    with suspended():
+        try:
+            result, pieces = _run_own_rows(module, forward, batch, inputs)
+        except Exception as error:
+            agreement.raise_everywhere(error)
+        if passed.checks_values:
+            value_checks.make()
+        specs = iter(passed.specs)
+        return map_tensors(lambda piece: _joined(piece, next(specs), pieces), result)
+
+
 def _position(batch: _Batch) -> int:
     return batch.placement.flat.index(world.rank())
 
@@ -200,7 +216,7 @@ def _batch_of(tensors: Sequence[Tensor]) -> _Batch | None:
     """The rows of the first split input, or under `sbp.auto` of the first input, if every rank gets some."""
     block = current_global_mode()
     spread = [tensor for tensor in tensors if isinstance(tensor, GlobalTensor)]
-    lead = next((tensor._part.form for tensor in spread if tensor.global_layout.cuts), None)
+    lead = next((spec_of(tensor) for tensor in spread if tensor.global_layout.cuts), None)
     if lead is not None:
         placement, dim = lead.layout.placement, next(iter(lead.layout.cuts))
         if set(lead.layout.sbp) != {split(dim)}:
@@ -220,15 +236,17 @@ def _batch_of(tensors: Sequence[Tensor]) -> _Batch | None:
     return _Batch(placement, dim, extents)
 
 
-def _unfit(result: Any, outputs: Sequence[Tensor], forms: Sequence[Form | None], batch: _Batch) -> str | None:
+def _unfit(
+    result: Any, outputs: Sequence[Tensor], specs: Sequence[TensorSpec | None], batch: _Batch
+) -> str | None:
     for value in leaves(result):
         if not isinstance(value, (Tensor, *_PLAIN_DATA)):
             return f"it returns a {type(value).__name__}, which may depend on the rows"
-    for output, form in zip(outputs, forms):
-        if form is None and output.requires_grad:
+    for output, spec in zip(outputs, specs):
+        if spec is None and output.requires_grad:
             return "it returns a tensor that is not split by rows but requires a gradient"
-        if form is not None and not batch.divides(form):
-            return f"rows meet in a result, which is {form}"
+        if spec is not None and not batch.divides(spec):
+            return f"rows meet in a result, which is {spec}"
     return None
 
 
@@ -238,13 +256,13 @@ def _differs(
     batch: _Batch,
     inputs: Any,
     outputs: Sequence[Tensor],
-    forms: Sequence[Form | None],
+    specs: Sequence[TensorSpec | None],
 ) -> str | None:
     try:
         own = tensors_in(_run_own_rows(module, forward, batch, inputs)[0])
     except Exception as error:
         return f"on this rank's rows alone it raises {error!r}"
-    expected = [t._part.read() if isinstance(t, GlobalTensor) else t for t in outputs]
+    expected = [piece_of(t) if isinstance(t, GlobalTensor) else t for t in outputs]
     if len(own) != len(expected) or not all(map(_is_close, own, expected)):
         return "on this rank's rows alone it gives another result"
     return audit.stray_gradient(own)
@@ -269,7 +287,7 @@ def _run_own_rows(
 
     def local(tensor: Tensor) -> Tensor:
         is_rows = isinstance(tensor, GlobalTensor) and bool(tensor.global_layout.cuts)
-        pieces.append(crossings.local_piece(tensor) if is_rows else _shared(tensor, batch.placement))  # type: ignore[arg-type]
+        pieces.append(redistribute.local_piece(tensor) if is_rows else _shared(tensor, batch.placement))  # type: ignore[arg-type]
         return pieces[-1]
 
     args, kwargs = map_tensors(local, inputs)
@@ -281,14 +299,14 @@ def _shared(tensor: Tensor, placement: Placement) -> Tensor:
     """A whole tensor for this rank's rows to use. Its gradient from them is one term of a sum."""
 
     def backward(grad: Tensor) -> Tensor:
-        layout = crossings.target_layout(
+        layout = target_layout(
             placement.with_type(grad.device.type), (partial_sum,) * placement.ndim, tuple(grad.shape)
         )
-        form = crossings.form_in(grad, Sharding(layout))
-        return crossings.from_piece(grad, layout) if grad.requires_grad else wrap(form.conform(grad), form)
+        spec = spec_like(grad, Sharding(layout))
+        return redistribute.from_piece(grad, layout) if grad.requires_grad else wrap(spec.conform(grad), spec)
 
-    result = crossings.cross(
-        tensor, lambda t: (t._part.read() if isinstance(t, GlobalTensor) else t).detach(), backward
+    result = redistribute.differentiable(
+        tensor, lambda t: (commands.read(t) if isinstance(t, GlobalTensor) else t).detach(), backward
     )
     if result.grad_fn is not None:
         _torch.run_early(result.grad_fn)  # so that summing overlaps the rest of the backward pass
@@ -316,21 +334,21 @@ def _summing_gradients(module: nn.Module, placement: Placement) -> Iterator[None
             table[name] = weight
 
 
-def _joined(piece: Tensor, form: Form | None, inputs: Sequence[Tensor]) -> Tensor:
-    if form is None:
+def _joined(piece: Tensor, spec: TensorSpec | None, inputs: Sequence[Tensor]) -> Tensor:
+    if spec is None:
         return piece
-    if piece.shape != form.piece_shape:  # a number among the arguments changed a size
-        ((dim, extents),) = form.layout.cuts.items()
-        own = form.piece_shape[dim]
+    if piece.shape != spec.piece_shape:  # a number among the arguments changed a size
+        ((dim, extents),) = spec.layout.cuts.items()
+        own = spec.piece_shape[dim]
         extents = tuple(extent * piece.shape[dim] // own for extent in extents)
         shape = [sum(extents) if d == dim else size for d, size in enumerate(piece.shape)]
-        form = form_of(
-            Sharding(Layout.of(form.layout.placement, form.layout.sbp, shape, {dim: extents})), piece.dtype
+        spec = make_spec(
+            Sharding(Layout.of(spec.layout.placement, spec.layout.sbp, shape, {dim: extents})), piece.dtype
         )
-    whole = form
+    whole = spec
     source = next((t for t in inputs if t.untyped_storage() is piece.untyped_storage()), None)
-    return crossings.cross(
+    return redistribute.differentiable(
         piece,
-        lambda own: wrap(crossings.owned(own.detach(), whole, source), whole),
-        lambda grad: crossings.local_piece(crossings.borrowed(grad, whole.sharding)),
+        lambda own: versioned_with(own, wrap(owned(own.detach(), whole, source), whole)),
+        lambda grad: redistribute.local_piece(redistribute.borrowed(grad, whole.sharding)),
     )

@@ -2,20 +2,20 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from globalmode.comm import agreement, world
-from globalmode.dispatch import GlobalTensor
-from globalmode.dispatch.arguments import operands
-from globalmode.dispatch.calls import call
-from globalmode.dispatch.draws import note_draw
+from globalmode.arguments import operands
+from globalmode.comm import world
+from globalmode.dispatch import GlobalTensor, redistribute
+from globalmode.dispatch.torch_function import call
+from globalmode.engine import commands
 from globalmode.mode import callers
 from globalmode.mode.block import Block
-from globalmode.mode.devices import own_device
-from globalmode.tensor import crossings
-from globalmode.tensor.base import wrap
-from globalmode.tensor.form import can_be_global, form_of
+from globalmode.mode.moves import own_device
+from globalmode.tensor.rng_states import is_rng_state
+from globalmode.tensor.spec import can_be_global, make_spec
 
 
 def _functions(namespace: Any, names: str) -> list[Any]:
@@ -60,7 +60,7 @@ def _local(block: Block, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _has_global(args: Any, kwargs: dict[str, Any]) -> bool:
     # Host data can be a long list, and torch reads the tensors in one as numbers anyway.
-    return any(type(value) is GlobalTensor for value in (*args, *kwargs.values()))
+    return any(isinstance(value, GlobalTensor) for value in (*args, *kwargs.values()))
 
 
 def moved_to(block: Block, func: Any, args: Any, kwargs: dict[str, Any]) -> torch.device | None:
@@ -79,19 +79,31 @@ def must_stay(kwargs: dict[str, Any]) -> bool:
 def _plain(block: Block, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """A plain tensor, on the block's type of device."""
     device = moved_to(block, func, args, kwargs)
-    if device is not None and callers.is_torch() and not callers.is_layer():
+    if device is not None and callers.is_bookkeeping():
         device = None
     result = _local(block, func, args, kwargs)
-    if (
-        func in _UNINITIALISED
-        and type(result) is Tensor
-        and world.world_size() > 1
-        and not callers.is_torch()
-    ):
-        result.detach().zero_()  # a plain tensor has to be equal on all ranks, also where it is never filled
-    if device is None or result.device == device or type(result) is GlobalTensor:
+    if func in _UNINITIALISED:
+        _equalise(result)
+    if device is None or result.device == device or isinstance(result, GlobalTensor):
         return result
     return result.detach().to(device).requires_grad_(result.requires_grad)
+
+
+def _equalise(uninitialised: Tensor) -> None:
+    """A plain tensor has to be equal on all ranks, also where it is never filled.
+
+    Weights are spared, since they are about to be filled, and zeroing would touch all of a model's memory.
+    """
+    if type(uninitialised) is Tensor and world.world_size() > 1 and not callers.allocates_weights():
+        uninitialised.detach().zero_()
+
+
+def _legacy_new(block: Block, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """`x.new(2, 3)` is uninitialised, where `x.new([2, 3])` is not."""
+    result = _local(block, func, args, kwargs)
+    if all(isinstance(size, int | np.integer | torch.Size) for size in args[1:]):
+        _equalise(result)
+    return result
 
 
 def _explicit(block: Block, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -132,25 +144,25 @@ def _uploads(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
 
 
 def _read(value: Any) -> Any:
-    return value._part.whole() if type(value) is GlobalTensor else value
+    return commands.read(value) if isinstance(value, GlobalTensor) else value
 
 
 def _spread(block: Block, func: Any, whole: Tensor, args: Any, destination: torch.device | None) -> Tensor:
     """Keep this rank's piece of a tensor that was made whole, on the device where one process makes it."""
-    if not can_be_global(whole):
+    if not can_be_global(whole) or is_rng_state(whole):
         return whole
     if func in _RANDOM:
-        note_draw(whole, func.__name__)
+        commands.compare(whole, func.__name__, is_random=True)
     elif func not in _UNINITIALISED:
-        agreement.note_tensor(whole, f"the result of {func.__name__}()")
+        commands.compare(whole, f"the result of {func.__name__}()")
     sharding = block.sharding(tuple(whole.shape), whole.device.type, can_sum=whole.dtype != torch.bool)
     may_share = func in _SHARING and bool(args) and not isinstance(args[0], list | tuple | int | float)
     if may_share or sharding.layout.is_broadcast:
         result: Tensor = (
-            crossings.mirrored(whole, sharding) if may_share else crossings.borrowed(whole, sharding)
+            redistribute.mirrored(whole, sharding) if may_share else redistribute.borrowed(whole, sharding)
         )
     else:
-        result = crossings.resharded(whole, sharding)
+        result = redistribute.resharded(whole, sharding)
     return result if destination is None else result.to(destination)
 
 
@@ -164,29 +176,24 @@ def _by_piece(
     if sharding.layout.is_partial or (func is torch.arange and sharding.layout.is_broadcast):
         return None
     options = [value for name, value in kwargs.items() if name != "device"]
-    agreement.note(f"{func.__name__}({', '.join(map(str, (*args, *options)))})")
-    form = form_of(sharding, meta.dtype, meta.stride())
+    commands.compare(f"{func.__name__}({', '.join(map(str, (*args, *options)))})")
+    spec = make_spec(sharding, meta.dtype, meta.stride())
     if func is not torch.arange:
         fill = (
             kwargs.get("fill_value", args[-1] if args else None)
             if _CONSTANT[func] is ...
             else _CONSTANT[func]
         )
-        return wrap(form.empty() if fill is None else form.empty().fill_(fill), form)
+        return commands.create(spec, fill)
 
     names = ("start", "end", "step") if len(args) > 1 or "end" in kwargs else ("end",)
     bounds = {"start": 0, "step": 1} | dict(zip(names, args)) | kwargs
-    ((first, last),) = sharding.layout.box(world.rank()) or ((0, 0),)
     start, step = bounds["start"], bounds["step"]
     if not meta.is_floating_point() and not (isinstance(start, int) and isinstance(step, int)):
-        return None  # how torch rounds these is its own affair
-    exact = torch.float64 if meta.is_floating_point() else torch.int64
-    return wrap(
-        (torch.arange(first, last, dtype=exact, device=form.device) * step + start).to(form.dtype),
-        form,
-    )
+        return None  # only torch's kernel knows how it rounds these
+    return commands.create(spec, commands.Arange(start, step))
 
 
 LOCAL = dict.fromkeys([*FACTORIES, *_SPARSE], _local)
-AUTO = LOCAL | dict.fromkeys(FACTORIES, _plain)
-EXPLICIT = LOCAL | dict.fromkeys(FACTORIES, _explicit)
+AUTO = LOCAL | dict.fromkeys(FACTORIES, _plain) | {Tensor.new: _legacy_new}
+EXPLICIT = LOCAL | dict.fromkeys(FACTORIES, _explicit) | {Tensor.new: _legacy_new}

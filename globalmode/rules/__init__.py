@@ -16,7 +16,7 @@ from globalmode.rules import (  # noqa: F401
     sorting,
     spatial,
 )
-from globalmode.rules.rule import WHOLE, Rule
+from globalmode.rules.rule import UNSPLIT, Rule
 from globalmode.rules.table import RULES, find_rule, has_rule, rule_for
 
-__all__ = ["RULES", "WHOLE", "Rule", "find_rule", "has_rule", "rule_for"]
+__all__ = ["RULES", "UNSPLIT", "Rule", "find_rule", "has_rule", "rule_for"]

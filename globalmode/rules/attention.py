@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from globalmode.rules.factors import broadcast_to, only, tensors, wanted, whole
-from globalmode.rules.rule import WHOLE, Rule
+from globalmode.rules.rule import UNSPLIT, Rule
 from globalmode.rules.table import rule_for
 
 
@@ -19,9 +19,9 @@ class _Attention:
 
     def __init__(self, query: Tensor, key: Tensor, value: Tensor, *, by_query: bool = False) -> None:
         # With grouped queries, which key a head reads depends on the head's position.
-        head = "h" if query.shape[-3] == key.shape[-3] == value.shape[-3] else WHOLE
-        self.query = ["b", head, "l" if by_query else WHOLE, WHOLE]
-        self.key = ["b", head, WHOLE, WHOLE]
+        head = "h" if query.shape[-3] == key.shape[-3] == value.shape[-3] else UNSPLIT
+        self.query = ["b", head, "l" if by_query else UNSPLIT, UNSPLIT]
+        self.key = ["b", head, UNSPLIT, UNSPLIT]
         self.statistics = self.query[:3]
         self.inputs = [self.query, self.key, self.key]
         self.flops = 2 * query.shape[:-1].numel() * key.shape[-2] * (query.shape[-1] + value.shape[-1])
@@ -67,7 +67,7 @@ def flash(
     q: Tensor, k: Tensor, v: Tensor, dropout: float, causal: bool, debug: bool, **_: Any
 ) -> Rule | None:
     call = _Attention(q, k, v)
-    return None if debug else call.forward(None, [call.statistics, [WHOLE], [], [WHOLE]], dropout)
+    return None if debug else call.forward(None, [call.statistics, [UNSPLIT], [], [UNSPLIT]], dropout)
 
 
 @rule_for("_scaled_dot_product_flash_attention_backward")
@@ -96,7 +96,7 @@ def efficient_backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Any
 def cudnn(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, *rest: Any, **_: Any) -> Rule | None:
     _training, dropout, _causal, debug = rest
     call = _Attention(q, k, v)
-    return None if debug else call.forward(bias, [[*call.statistics, WHOLE], [], []], dropout)
+    return None if debug else call.forward(bias, [[*call.statistics, UNSPLIT], [], []], dropout)
 
 
 @rule_for("_scaled_dot_product_cudnn_attention_backward")

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from globalmode.rules.factors import only, tensors, wanted, whole
-from globalmode.rules.rule import WHOLE, Rule
+from globalmode.rules.rule import UNSPLIT, Rule
 from globalmode.rules.table import rule_for
 
 
@@ -25,10 +25,10 @@ def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) 
     if x.ndim != weight.ndim:
         return None
     transposed, _, groups = settings[3:6]
-    space = [WHOLE] * (x.ndim - 2)
-    o = "o" if groups == 1 else WHOLE
+    space = [UNSPLIT] * (x.ndim - 2)
+    o = "o" if groups == 1 else UNSPLIT
     # Splitting the input channels would add the bias once per rank.
-    i = "i" if groups == 1 and bias is None else WHOLE
+    i = "i" if groups == 1 and bias is None else UNSPLIT
     kernel = [i, o, *space] if transposed else [o, i, *space]
     inputs = [["n", i, *space], kernel, *([o] for _ in tensors(bias))]
     return Rule((inputs, [["n", o, *space]]), sums="i", batch="n", flops=_flops(x, weight, settings))
@@ -38,7 +38,7 @@ def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) 
 def convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, bias_sizes: Any, *settings: Any) -> Rule:
     mask = settings[-1]
     samples = only(x.ndim, 0, "n")
-    results = wanted([samples, whole(weight), [WHOLE]], mask)
+    results = wanted([samples, whole(weight), [UNSPLIT]], mask)
     flops = _flops(x, weight, settings) * sum(mask[:2])
     return Rule(([samples, samples, whole(weight)], results), sums="n", flops=flops)
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from globalmode.rules.rule import WHOLE, Rule
+from globalmode.rules.rule import UNSPLIT, Rule
 
 
 def tensors(*arguments: Any) -> list[Tensor]:
@@ -20,32 +20,32 @@ def tensors(*arguments: Any) -> list[Tensor]:
     return found
 
 
-def wrap(dim: int, ndim: int) -> int:
+def wrap_dim(dim: int, ndim: int) -> int:
     """A dimension counted from the front. As in torch, 0 and -1 are valid on a 0-d tensor."""
     return dim % max(ndim, 1)
 
 
-def names(ndim: int, whole: Iterable[int] = (), prefix: str = "d") -> list[str]:
-    """A factor of its own for each dimension, except those that stay whole.
+def names(ndim: int, unsplit: Iterable[int] = (), prefix: str = "d") -> list[str]:
+    """A factor of its own for each dimension, except those that are never split.
 
-    >>> names(3, whole=[-1])
+    >>> names(3, unsplit=[-1])
     ['d0', 'd1', '_']
     """
-    kept = {wrap(dim, ndim) for dim in whole}
-    return [WHOLE if dim in kept else f"{prefix}{dim}" for dim in range(ndim)]
+    kept = {wrap_dim(dim, ndim) for dim in unsplit}
+    return [UNSPLIT if dim in kept else f"{prefix}{dim}" for dim in range(ndim)]
 
 
 def only(ndim: int, dim: int, name: str) -> list[str]:
-    """Dimensions that all stay whole but one.
+    """Dimensions that all are never split but one.
 
     >>> only(3, 0, "n")
     ['n', '_', '_']
     """
-    return [name if at == wrap(dim, ndim) else WHOLE for at in range(ndim)]
+    return [name if at == wrap_dim(dim, ndim) else UNSPLIT for at in range(ndim)]
 
 
 def whole(x: Tensor) -> list[str]:
-    return [WHOLE] * x.ndim
+    return [UNSPLIT] * x.ndim
 
 
 def broadcast_to(x: Tensor, dims: Sequence[str]) -> Sequence[str]:
@@ -54,7 +54,7 @@ def broadcast_to(x: Tensor, dims: Sequence[str]) -> Sequence[str]:
 
 
 def factors(dims: Iterable[str]) -> list[str]:
-    return [name for name in dims if name != WHOLE]
+    return [name for name in dims if name != UNSPLIT]
 
 
 def wanted(results: Iterable[Sequence[str]], mask: Iterable[bool]) -> list[Sequence[str]]:
@@ -67,9 +67,9 @@ def elementwise(operands: int, *, results: int = 1, linear: bool = False) -> Rul
     return Rule(([["..."]] * operands, [["..."]] * results), linear=[range(operands)] if linear else [])
 
 
-def aligned(*operands: Tensor, whole: Iterable[int], results: int = 1, linear: bool = False) -> Rule:
-    """Operands and results that match dimension by dimension, except along those that stay whole."""
-    dims = names(operands[0].ndim, whole)
+def aligned(*operands: Tensor, unsplit: Iterable[int], results: int = 1, linear: bool = False) -> Rule:
+    """Operands and results that match dimension by dimension, except along those that are never split."""
+    dims = names(operands[0].ndim, unsplit)
     return Rule(([dims] * len(operands), [dims] * results), linear=[range(len(operands))] if linear else [])
 
 

@@ -6,18 +6,18 @@ from typing import Any
 from torch import Tensor
 
 from globalmode.rules.factors import aligned, broadcast_to, names, tensors, whole
-from globalmode.rules.rule import WHOLE, Rule
+from globalmode.rules.rule import UNSPLIT, Rule
 from globalmode.rules.table import rule_for
 
 
 @rule_for("_fft_c2c _fft_c2r _fft_r2c")
 def fft(x: Tensor, dims: Sequence[int], *_: Any) -> Rule:
-    return aligned(x, whole=dims)
+    return aligned(x, unsplit=dims)
 
 
 @rule_for("linalg_cross")
 def cross(x: Tensor, other: Tensor, *, dim: int = -1) -> Rule:
-    return aligned(x, other, whole=[dim])
+    return aligned(x, other, unsplit=[dim])
 
 
 MATRIX, VECTOR, NUMBER = "... _ _", "... _", "..."
@@ -50,8 +50,8 @@ _batched("ormqr", [MATRIX, VECTOR, MATRIX], [MATRIX])
 def _parts(x: Tensor, *results: tuple[int, bool]) -> Rule:
     """A factorisation. Each result has some dimensions of its own, or is of shape (0,) if not asked for."""
     batch = names(x.ndim - 2)
-    outputs = [[*batch, *[WHOLE] * ndim] if is_wanted else [WHOLE] for ndim, is_wanted in results]
-    return Rule(([[*batch, WHOLE, WHOLE]], outputs))
+    outputs = [[*batch, *[UNSPLIT] * ndim] if is_wanted else [UNSPLIT] for ndim, is_wanted in results]
+    return Rule(([[*batch, UNSPLIT, UNSPLIT]], outputs))
 
 
 @rule_for("_linalg_eigh")
@@ -71,7 +71,7 @@ def qr(x: Tensor, mode: str) -> Rule:
 
 @rule_for("linalg_pinv.atol_rtol_tensor")
 def pinv(x: Tensor, *, atol: Tensor | None, rtol: Tensor | None, **_: Any) -> Rule:
-    dims = names(x.ndim, whole=[-2, -1])
+    dims = names(x.ndim, unsplit=[-2, -1])
     return Rule(([dims, *(broadcast_to(limit, dims[:-2]) for limit in tensors(atol, rtol))], [dims]))
 
 
@@ -89,5 +89,5 @@ def solve(a: Tensor, b: Tensor, *, check_errors: bool = False, **_: Any) -> Rule
     matches = b.shape == a.shape[:-1] or (b.ndim == a.ndim and b.shape[:-2] == a.shape[:-2])
     if check_errors or not matches:
         return None
-    matrices, solutions = [*batch, WHOLE, WHOLE], [*batch, *[WHOLE] * (b.ndim - len(batch))]
+    matrices, solutions = [*batch, UNSPLIT, UNSPLIT], [*batch, *[UNSPLIT] * (b.ndim - len(batch))]
     return Rule(([matrices, solutions], [solutions, matrices, matrices[:-1], batch]))

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from globalmode.rules.factors import broadcast_to, factors, names, only, tensors, whole
-from globalmode.rules.rule import WHOLE, Rule
+from globalmode.rules.rule import UNSPLIT, Rule
 from globalmode.rules.table import rule_for
 
 NONE, MEAN, SUM = range(3)
@@ -18,9 +18,9 @@ def _reduction(rest: Sequence[Any]) -> int:
     return next(value for value in rest if isinstance(value, int))
 
 
-def _terms(operands: Sequence[Tensor], reduction: int) -> list[str]:
+def _loss_dims(operands: Sequence[Tensor], reduction: int) -> list[str]:
     ndim = max(operand.ndim for operand in operands)
-    return [WHOLE] * ndim if reduction == MEAN else names(ndim)
+    return [UNSPLIT] * ndim if reduction == MEAN else names(ndim)
 
 
 @rule_for(
@@ -29,7 +29,7 @@ def _terms(operands: Sequence[Tensor], reduction: int) -> list[str]:
 )
 def elementwise_loss(*args: Any) -> Rule:
     operands, reduction = tensors(*args), _reduction(args)
-    dims = _terms(operands, reduction)
+    dims = _loss_dims(operands, reduction)
     inputs = [broadcast_to(operand, dims) for operand in operands]
     return Rule((inputs, [dims if reduction == NONE else []]), sums=factors(dims))
 
@@ -40,15 +40,15 @@ def elementwise_loss(*args: Any) -> Rule:
 )
 def elementwise_loss_backward(*args: Any) -> Rule:
     operands = tensors(*args)
-    dims = _terms(operands, _reduction(args))
+    dims = _loss_dims(operands, _reduction(args))
     return Rule(([broadcast_to(operand, dims) for operand in operands], [dims]))
 
 
 def _classified(x: Tensor, target: Tensor, split: bool) -> tuple[list[str], list[str]]:
-    """The names of scores, whose classes stay whole, and of their targets."""
+    """The names of scores, whose classes are never split, and of their targets."""
     if x.ndim == 1 or not split:
         return whole(x), whole(target)
-    scores = names(x.ndim, whole=[1])
+    scores = names(x.ndim, unsplit=[1])
     return scores, factors(scores)
 
 
@@ -78,7 +78,7 @@ def nll_backward(
 
 def _samples(x: Tensor, reduction: int, *operands: Tensor) -> list[list[str]]:
     """The margin losses: operands lead with the samples, unless there is just one."""
-    name = "n" if x.ndim == 2 and reduction != MEAN else WHOLE
+    name = "n" if x.ndim == 2 and reduction != MEAN else UNSPLIT
     return [only(operand.ndim, 0, name) for operand in operands]
 
 

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from globalmode.rules.factors import broadcast_to, names, tensors
-from globalmode.rules.rule import WHOLE, Rule
+from globalmode.rules.rule import UNSPLIT, Rule
 from globalmode.rules.table import declare, rule_for
 
 
@@ -20,7 +20,7 @@ def _product(ops: str, pattern: str, *, batch: str | None) -> None:
 
 
 def _biased_product(ops: str, pattern: str, *, batch: str | None) -> None:
-    """The summed dimensions stay whole, or every rank would add the bias."""
+    """The summed dimensions are never split, or every rank would add the bias."""
     plain = Rule(pattern)
 
     @rule_for(ops)
@@ -55,8 +55,8 @@ def scaled(a: Tensor, b: Tensor, scale_a: Tensor, *rest: Any) -> Rule | None:
     """float8 rows with one scale in all or one each; scales by block have layouts of their own."""
     if scale_a.numel() != 1 and scale_a.shape != (a.shape[0], 1):
         return None
-    rows = ["m", WHOLE] if scale_a.ndim == 2 else [WHOLE] * scale_a.ndim
-    others = [[WHOLE] * operand.ndim for operand in tensors(*rest)]
+    rows = ["m", UNSPLIT] if scale_a.ndim == 2 else [UNSPLIT] * scale_a.ndim
+    others = [[UNSPLIT] * operand.ndim for operand in tensors(*rest)]
     return Rule((["m_", "__", rows, *others], ["m_"]), batch="m", flops=_flops(a, b))
 
 

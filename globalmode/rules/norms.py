@@ -6,12 +6,12 @@ from typing import Any
 from torch import Tensor
 
 from globalmode.rules.factors import factors, names, only, tensors, wanted, whole
-from globalmode.rules.rule import WHOLE, Rule
+from globalmode.rules.rule import UNSPLIT, Rule
 from globalmode.rules.table import rule_for
 
 
 def _rows(x: Tensor, normalized_shape: Sequence[int]) -> list[str]:
-    return names(x.ndim, whole=range(-len(normalized_shape), 0))
+    return names(x.ndim, unsplit=range(-len(normalized_shape), 0))
 
 
 @rule_for("native_layer_norm")
@@ -24,7 +24,7 @@ def layer_norm(x: Tensor, shape: Sequence[int], *rest: Any) -> Rule:
 def layer_norm_backward(
     grad: Tensor, x: Tensor, shape: Sequence[int], mean: Tensor, rstd: Tensor, *rest: Any
 ) -> Rule:
-    rows, features = _rows(x, shape), [WHOLE] * len(shape)
+    rows, features = _rows(x, shape), [UNSPLIT] * len(shape)
     inputs = [rows] * 4 + [features] * len(tensors(*rest))
     return Rule((inputs, wanted([rows, features, features], rest[-1])), sums=factors(rows))
 
@@ -39,7 +39,7 @@ def rms_norm(x: Tensor, shape: Sequence[int], weight: Tensor | None, eps: float 
 def rms_norm_backward(
     grad: Tensor, x: Tensor, shape: Sequence[int], rstd: Tensor, weight: Tensor | None, mask: Sequence[bool]
 ) -> Rule:
-    rows, features = _rows(x, shape), [WHOLE] * len(shape)
+    rows, features = _rows(x, shape), [UNSPLIT] * len(shape)
     inputs = [rows] * 3 + [features] * len(tensors(weight))
     return Rule((inputs, wanted([rows, features], mask)), sums=factors(rows))
 
@@ -63,8 +63,8 @@ def group_norm_backward(grad: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, *re
 
 def _fixed_statistics(x: Tensor, vectors: Sequence[Any], results: int) -> Rule:
     """The results after the first are placeholders, which backward does not read."""
-    dims = names(x.ndim, whole=[1])
-    return Rule(([dims, *map(whole, tensors(*vectors))], [dims, *[[WHOLE]] * (results - 1)]))
+    dims = names(x.ndim, unsplit=[1])
+    return Rule(([dims, *map(whole, tensors(*vectors))], [dims, *[[UNSPLIT]] * (results - 1)]))
 
 
 @rule_for("native_batch_norm _native_batch_norm_legit.default")

@@ -90,9 +90,9 @@ def log_sigmoid_backward(grad: Tensor, x: Tensor, buffer: Tensor) -> Rule:
 
 @rule_for("glu")
 def glu(x: Tensor, dim: int) -> Rule:
-    return aligned(x, whole=[dim])
+    return aligned(x, unsplit=[dim])
 
 
 @rule_for("glu_backward")
 def glu_backward(grad: Tensor, x: Tensor, dim: int) -> Rule:
-    return aligned(grad, x, whole=[dim])
+    return aligned(grad, x, unsplit=[dim])

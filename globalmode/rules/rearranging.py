@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from globalmode.rules.factors import aligned, keeps_sums, names, resized, wrap
-from globalmode.rules.rule import WHOLE, Rule
+from globalmode.rules.factors import aligned, keeps_sums, names, resized, wrap_dim
+from globalmode.rules.rule import UNSPLIT, Rule
 from globalmode.rules.table import declare, rule_for
 
 
@@ -20,39 +20,39 @@ def _joins_exactly(parts: Sequence[Tensor]) -> list[range]:
 @rule_for("cat.default")
 def cat(parts: Sequence[Tensor], dim: int) -> Rule:
     ndim = max(part.ndim for part in parts)
-    dims = names(ndim, whole=[dim])
+    dims = names(ndim, unsplit=[dim])
     # A tensor of shape (0,) may stand beside any other.
-    inputs = [dims if part.ndim == ndim else [WHOLE] for part in parts]
+    inputs = [dims if part.ndim == ndim else [UNSPLIT] for part in parts]
     return Rule((inputs, [dims]), linear=_joins_exactly(parts))
 
 
 @rule_for("stack")
 def stack(parts: Sequence[Tensor], dim: int) -> Rule:
     dims = names(parts[0].ndim)
-    at = wrap(dim, len(dims) + 1)
-    return Rule(([dims] * len(parts), [[*dims[:at], WHOLE, *dims[at:]]]), linear=_joins_exactly(parts))
+    at = wrap_dim(dim, len(dims) + 1)
+    return Rule(([dims] * len(parts), [[*dims[:at], UNSPLIT, *dims[at:]]]), linear=_joins_exactly(parts))
 
 
 @rule_for("repeat")
 def repeat(x: Tensor, repeats: Sequence[int]) -> Rule:
     new = len(repeats) - x.ndim
-    dims = names(x.ndim, whole=[dim for dim, times in enumerate(repeats[new:]) if times != 1])
-    return Rule(([dims], [[WHOLE] * new + dims]))
+    dims = names(x.ndim, unsplit=[dim for dim, times in enumerate(repeats[new:]) if times != 1])
+    return Rule(([dims], [[UNSPLIT] * new + dims]))
 
 
 @rule_for("flip")
 def flip(x: Tensor, dims: Sequence[int]) -> Rule:
-    return aligned(x, whole=dims, linear=True)
+    return aligned(x, unsplit=dims, linear=True)
 
 
 @rule_for("roll")
 def roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int]) -> Rule:
-    return aligned(x, whole=dims or range(x.ndim), linear=True)
+    return aligned(x, unsplit=dims or range(x.ndim), linear=True)
 
 
 @rule_for("rot90")
 def rot90(x: Tensor, turns: int, dims: Sequence[int]) -> Rule:
-    return aligned(x, whole=dims, linear=True)
+    return aligned(x, unsplit=dims, linear=True)
 
 
 declare("tril tril_ triu triu_", "... _ _ -> ... _ _", linear=[[0]])
@@ -63,19 +63,19 @@ declare("channel_shuffle", "n _ ... -> n _ ...")
 @rule_for("constant_pad_nd")
 def constant_pad(x: Tensor, pad: Sequence[int], value: Any) -> Rule:
     padded = [-1 - at // 2 for at, width in enumerate(pad) if width]
-    return aligned(x, whole=padded, linear=value == 0)
+    return aligned(x, unsplit=padded, linear=value == 0)
 
 
 def _diagonal(ndim: int, dim1: int, dim2: int) -> tuple[list[str], list[str]]:
     """The names of a tensor and of its diagonal."""
-    dims = names(ndim, whole=[dim1, dim2])
-    return dims, [*(name for name in dims if name != WHOLE), WHOLE]
+    dims = names(ndim, unsplit=[dim1, dim2])
+    return dims, [*(name for name in dims if name != UNSPLIT), UNSPLIT]
 
 
 def _selection(ndim: int, dim: int) -> tuple[list[str], list[str]]:
     """The names of a tensor and of one slice of it, less that dimension."""
-    dims = names(ndim, whole=[dim])
-    return dims, [name for name in dims if name != WHOLE]
+    dims = names(ndim, unsplit=[dim])
+    return dims, [name for name in dims if name != UNSPLIT]
 
 
 @rule_for("diag_embed")
@@ -90,7 +90,7 @@ def _written(x: Tensor, source: Tensor, dims: Sequence[str], part: Sequence[str]
 
 @rule_for("slice_scatter")
 def slice_scatter(x: Tensor, source: Tensor, dim: int, *_: Any) -> Rule:
-    dims = names(x.ndim, whole=[dim])
+    dims = names(x.ndim, unsplit=[dim])
     return _written(x, source, dims, dims)
 
 
@@ -112,7 +112,7 @@ def _spread(shape: Sequence[int], dims: Sequence[str], part: Sequence[str]) -> R
 @rule_for("slice_backward")
 def slice_backward(grad: Tensor, shape: Sequence[int], dim: int, *_: Any) -> Rule:
     # A slice of everything leaves its dimension as it is.
-    dims = names(len(shape), whole=[dim] if grad.shape[dim] != shape[dim] else [])
+    dims = names(len(shape), unsplit=[dim] if grad.shape[dim] != shape[dim] else [])
     return _spread(shape, dims, dims)
 
 
@@ -128,5 +128,5 @@ def diagonal_backward(grad: Tensor, shape: Sequence[int], offset: int, dim1: int
 
 @rule_for("unfold_backward")
 def unfold_backward(grad: Tensor, shape: Sequence[int], dim: int, size: int, step: int) -> Rule:
-    dims = names(len(shape), whole=[dim])
-    return _spread(shape, dims, [*dims, WHOLE])
+    dims = names(len(shape), unsplit=[dim])
+    return _spread(shape, dims, [*dims, UNSPLIT])

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from globalmode.rules.factors import aligned, keeps_sums, names, wrap
-from globalmode.rules.rule import WHOLE, Rule
+from globalmode.rules.factors import aligned, keeps_sums, names, wrap_dim
+from globalmode.rules.rule import UNSPLIT, Rule
 from globalmode.rules.table import rule_for
 
 Dim = int | Sequence[int] | None
@@ -20,15 +20,15 @@ def reduced_dims(ndim: int, dim: Dim) -> list[int]:
     ([2], [0, 1], [])
     """
     dims = [dim] if isinstance(dim, int) else dim or range(ndim)
-    return sorted(wrap(at, ndim) for at in dims) if ndim else []
+    return sorted(wrap_dim(at, ndim) for at in dims) if ndim else []
 
 
 def reduction(
     x: Tensor, dim: Dim, keepdim: bool, *, results: int = 1, sums: bool = False, linear: bool = False
 ) -> Rule:
     gone = reduced_dims(x.ndim, dim)
-    dims = names(x.ndim, whole=[] if sums else gone)
-    result = [WHOLE if at in gone else name for at, name in enumerate(dims) if keepdim or at not in gone]
+    dims = names(x.ndim, unsplit=[] if sums else gone)
+    result = [UNSPLIT if at in gone else name for at, name in enumerate(dims) if keepdim or at not in gone]
     summed = [dims[at] for at in gone] if sums else []
     return Rule(([dims], [result] * results), sums=summed, linear=[[0]] if linear else [])
 
@@ -64,7 +64,7 @@ def one_result(x: Tensor, dim: Dim = None, /, keepdim: bool = False, **_: Any) -
 @rule_for("all.dims any.dims")
 def truth(x: Tensor, dim: Sequence[int] | None, keepdim: bool) -> Rule:
     # Here alone, an empty list means no dimension.
-    return reduction(x, dim, keepdim) if dim is None or dim else aligned(x, whole=[])
+    return reduction(x, dim, keepdim) if dim is None or dim else aligned(x, unsplit=[])
 
 
 @rule_for(
@@ -81,24 +81,24 @@ def norm(x: Tensor, order: float | None, dim: Dim, keepdim: bool, **_: Any) -> R
 
 @rule_for("_softmax _log_softmax _safe_softmax cumprod.default cumprod_.default logcumsumexp.default")
 def along(x: Tensor, dim: int, *_: Any, **__: Any) -> Rule:
-    return aligned(x, whole=[dim])
+    return aligned(x, unsplit=[dim])
 
 
 @rule_for("_softmax_backward_data _log_softmax_backward_data")
 def softmax_backward(grad: Tensor, output: Tensor, dim: int, *_: Any) -> Rule:
-    return aligned(grad, output, whole=[dim])
+    return aligned(grad, output, unsplit=[dim])
 
 
 @rule_for("cumsum.default cumsum_.default")
 def cumsum(x: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Rule:
-    return aligned(x, whole=[dim], linear=keeps_sums(x.dtype, _accumulator(x, dtype)))
+    return aligned(x, unsplit=[dim], linear=keeps_sums(x.dtype, _accumulator(x, dtype)))
 
 
 @rule_for("cummax.default cummin.default")
 def running_extreme(x: Tensor, dim: int) -> Rule:
-    return aligned(x, whole=[dim], results=2)
+    return aligned(x, unsplit=[dim], results=2)
 
 
 @rule_for("renorm renorm_")
 def renorm(x: Tensor, order: float, dim: int, limit: float) -> Rule:
-    return aligned(x, whole=set(range(x.ndim)) - {wrap(dim, x.ndim)})
+    return aligned(x, unsplit=set(range(x.ndim)) - {wrap_dim(dim, x.ndim)})

@@ -5,7 +5,7 @@ from typing import Any
 
 from globalmode.errors import LayoutError
 
-WHOLE = "_"
+UNSPLIT = "_"
 Dims = tuple[str, ...]
 
 
@@ -34,7 +34,7 @@ class Rule:
     (('m', 'n'),)
     """
 
-    __slots__ = ("batch", "flops", "inputs", "linear", "outputs", "resize", "sums")
+    __slots__ = ("batch", "flops", "inputs", "linear", "op", "outputs", "resize", "sums", "unsplit")
 
     def __init__(
         self,
@@ -46,14 +46,36 @@ class Rule:
         batch: str | None = None,
         flops: int = 0,
     ) -> None:
-        inputs, outputs = _parse(pattern) if isinstance(pattern, str) else pattern
-        self.inputs: tuple[Dims, ...] = tuple(map(tuple, inputs))
-        self.outputs: tuple[Dims, ...] = tuple(map(tuple, outputs))
-        self.sums = frozenset(sums.split() if isinstance(sums, str) else sums)
-        self.linear = tuple(frozenset(group) for group in linear)
+        try:
+            inputs, outputs = _parse(pattern) if isinstance(pattern, str) else pattern
+            self.inputs: tuple[Dims, ...] = tuple(map(tuple, inputs))
+            self.outputs: tuple[Dims, ...] = tuple(map(tuple, outputs))
+            self.sums = frozenset(sums.split() if isinstance(sums, str) else sums)
+            self.linear = tuple(frozenset(group) for group in linear)
+        except LayoutError:
+            raise
+        except (TypeError, ValueError):
+            raise TypeError(
+                f"Rule({pattern!r}, sums={sums!r}, linear={linear!r}) is malformed. "
+                "Write it as in Rule('m k, k n -> m n', sums='k', linear=[(0,), (1,)])."
+            ) from None
+        self.op: str | None = None  # the name of a user's op, for messages
+        self.unsplit: frozenset[str] = frozenset()  # factors that are never split, although they have names
         self.resize = resize
         self.batch = batch
         self.flops = flops
+
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        self.op, self.unsplit = None, frozenset()  # which the first release's pickles lack
+        for name, value in state[1].items():
+            setattr(self, name, value)
+
+    def replace(self, **changes: Any) -> "Rule":
+        """A copy with other values for some attributes."""
+        result = Rule.__new__(Rule)
+        for name in self.__slots__:
+            setattr(result, name, changes.get(name, getattr(self, name)))
+        return result
 
     def bind(self, shapes: Sequence[Sequence[int]]) -> "Rule":
         """The rule for operands of these shapes: `...` spelled out, and broadcast dimensions made `_`."""
@@ -71,28 +93,25 @@ class Rule:
         for dims, shape in zip(inputs, shapes):
             for name, size in zip(dims, shape):
                 sizes.setdefault(name, set()).add(size)
-        # A factor is whole if its sizes clash, or if one operand has it twice.
+        # A factor is never split if its sizes clash, or if one tensor has it twice.
         barred = {name for name, seen in sizes.items() if len(seen - {1}) > 1}
-        barred |= {name for dims in inputs for name in dims if dims.count(name) > 1}
+        barred |= {name for dims in (*inputs, *outputs) for name in dims if dims.count(name) > 1}
+        barred.update(_spell_each(self.unsplit, max(spans, default=0)))
         inputs = [
             tuple(
-                WHOLE if name in barred or size == 1 < len(sizes[name]) else name for name, size in zip(*pair)
+                UNSPLIT if name in barred or size == 1 < len(sizes[name]) else name
+                for name, size in zip(*pair)
             )
             for pair in zip(inputs, shapes)
         ]
-        outputs = [tuple(WHOLE if name in barred else name for name in dims) for dims in outputs]
-        return Rule(
-            (inputs, outputs),
-            sums=self.sums,
-            linear=self.linear,
-            resize=self.resize,
-            batch=self.batch,
-            flops=self.flops,
-        )
+        outputs = [tuple(UNSPLIT if name in barred else name for name in dims) for dims in outputs]
+        sums = frozenset(_spell_each(self.sums, max(spans, default=0)))
+        return self.replace(inputs=tuple(inputs), outputs=tuple(outputs), sums=sums)
 
     def __repr__(self) -> str:
-        inputs, outputs = (", ".join(map(" ".join, side)) for side in (self.inputs, self.outputs))
-        return f"Rule('{inputs} -> {outputs}')"
+        sides = ([" ".join(map(str, dims)) for dims in side] for side in (self.inputs, self.outputs))
+        pattern = " -> ".join(map(", ".join, sides))
+        return f"Rule('{pattern}')" + (f" of {self.op}()" if self.op else "")
 
 
 def _parse(pattern: str) -> tuple[list[list[str]], list[list[str]]]:
@@ -107,3 +126,7 @@ def _spell(dims: Dims, span: int) -> Dims:
         return dims
     at = dims.index("...")
     return (*dims[:at], *(f".{i}" for i in range(span, 0, -1)), *dims[at + 1 :])
+
+
+def _spell_each(names: Iterable[str], span: int) -> list[str]:
+    return [spelled for name in names for spelled in _spell((name,), span)]

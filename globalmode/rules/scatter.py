@@ -1,4 +1,4 @@
-"""Writing by index. The indexed dimension stays whole.
+"""Writing by index. The indexed dimension is never split.
 
 Overwriting and adding keep a partial input with a partial source partial. A scalar value never does:
 every rank would write it.
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from globalmode.rules.factors import broadcast_to, keeps_sums, names, tensors, whole
 from globalmode.rules.indexing import Subscript, is_mask, matched
-from globalmode.rules.rule import WHOLE, Rule
+from globalmode.rules.rule import UNSPLIT, Rule
 from globalmode.rules.table import rule_for
 
 
@@ -30,7 +30,11 @@ def scatter(x: Tensor, dim: int, index: Tensor, source: Any, reduce: str | None 
 
 
 @rule_for("index_add.default index_add_ index_copy.default index_copy_.default index_reduce index_reduce_")
-def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: Any = None, **options: Any) -> Rule:
+def index_add(
+    x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: Any = None, **options: Any
+) -> Rule | None:
+    if reduce == "prod" and x.element_size() == 2:
+        return None  # the CPU's kernel fails on slices of one half-precision element, as pieces may have
     dims, source_dims = matched(dim, x, source)
     linear = _linear(x, source, 2, reduce) if 0 < abs(options.get("alpha", 1)) < float("inf") else []
     return Rule(([dims, whole(index), source_dims], [dims]), linear=linear)
@@ -38,7 +42,7 @@ def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: Any = 
 
 @rule_for("index_fill.int_Scalar index_fill.int_Tensor index_fill_.int_Scalar index_fill_.int_Tensor")
 def index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Rule:
-    dims = names(x.ndim, whole=[dim])
+    dims = names(x.ndim, unsplit=[dim])
     return Rule(([dims, *map(whole, tensors(index, value))], [dims]))
 
 
@@ -52,5 +56,5 @@ def index_put(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, *_: A
         dims = names(x.ndim)
         return Rule(([dims, dims[start : start + given[0].ndim], whole(values)], [dims]), linear=linear)
     subscript = Subscript.of(x, indices, split_picks=False)
-    source = broadcast_to(values, [WHOLE] * values.ndim + subscript.result)
-    return Rule(([subscript.base, *map(whole, given), source], [subscript.base]), linear=linear)
+    source = broadcast_to(values, [UNSPLIT] * values.ndim + subscript.result)
+    return Rule(([subscript.source, *map(whole, given), source], [subscript.source]), linear=linear)

@@ -6,18 +6,18 @@ from torch import Tensor
 
 from globalmode.rules.factors import aligned, names, tensors, whole
 from globalmode.rules.reductions import reduction
-from globalmode.rules.rule import WHOLE, Rule
+from globalmode.rules.rule import UNSPLIT, Rule
 from globalmode.rules.table import declare, rule_for
 
 
 @rule_for("sort.default sort.stable")
 def sort(x: Tensor, dim: int = -1, *_: Any, **__: Any) -> Rule:
-    return aligned(x, whole=[dim], results=2)
+    return aligned(x, unsplit=[dim], results=2)
 
 
 @rule_for("topk")
 def topk(x: Tensor, k: int, dim: int, *_: Any) -> Rule:
-    return aligned(x, whole=[dim], results=2)
+    return aligned(x, unsplit=[dim], results=2)
 
 
 @rule_for("kthvalue.default")
@@ -28,7 +28,7 @@ def kthvalue(x: Tensor, k: int, dim: int, keepdim: bool) -> Rule:
 @rule_for("searchsorted.Tensor")
 def searchsorted(sequence: Tensor, x: Tensor, *, sorter: Tensor | None = None, **_: Any) -> Rule:
     dims = names(x.ndim)
-    rows = [*dims[: sequence.ndim - 1], WHOLE]
+    rows = [*dims[: sequence.ndim - 1], UNSPLIT]
     return Rule(([rows, dims, *(rows for _ in tensors(sorter))], [dims]))
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from globalmode.rules.factors import aligned, names, only, resized, tensors, wanted
-from globalmode.rules.rule import WHOLE, Rule
+from globalmode.rules.rule import UNSPLIT, Rule
 from globalmode.rules.table import declare, rule_for
 
 
@@ -15,7 +15,7 @@ def _planes(ops: str, ndim: int, *, results: int = 1) -> None:
 
     @rule_for(ops)
     def planes(*args: Any) -> Rule:
-        return aligned(*tensors(*args), whole=range(-ndim, 0), results=results)
+        return aligned(*tensors(*args), unsplit=range(-ndim, 0), results=results)
 
 
 for n in (1, 2, 3):
@@ -42,7 +42,7 @@ _planes("upsample_trilinear3d.default", 3)
     "_upsample_lanczos2d_aa_backward",
 )
 def upsample_backward(grad: Tensor, output_size: Any, input_size: Sequence[int], *_: Any) -> Rule:
-    dims = names(grad.ndim, whole=range(2, grad.ndim))
+    dims = names(grad.ndim, unsplit=range(2, grad.ndim))
     return Rule(([dims], [dims]), resize=resized("input_size", input_size, dims))
 
 
@@ -50,8 +50,8 @@ def upsample_backward(grad: Tensor, output_size: Any, input_size: Sequence[int],
 def fractional_pool(x: Tensor, kernel: Sequence[int], size: Any, samples: Tensor) -> Rule | None:
     if x.ndim != len(kernel) + 2 or samples.shape[:2] != x.shape[:2]:
         return None
-    dims = names(x.ndim, whole=range(2, x.ndim))
-    return Rule(([dims, [*dims[:2], WHOLE]], [dims, dims]))
+    dims = names(x.ndim, unsplit=range(2, x.ndim))
+    return Rule(([dims, [*dims[:2], UNSPLIT]], [dims, dims]))
 
 
 declare("im2col", "... _ _ _ -> ... _ _")

@@ -10,9 +10,11 @@ import numpy as np
 import torch
 
 import globalmode as gm
+from globalmode import _torch
+from globalmode._torch import capture
 from globalmode.comm import world
-from globalmode.script import devices, seeds
-from globalmode.script.devices import own, own_location, own_type, with_device
+from globalmode.script import cuda_calls, seeds
+from globalmode.script.cuda_calls import own, own_location, own_type, with_device
 from globalmode.script.gathering import whole
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -28,18 +30,43 @@ def adapt(function: F) -> F:
     >>> adapt(torch.from_numpy)(np.arange(3))
     tensor([0, 1, 2])
     """
+    if torch.compiler.is_dynamo_compiling():
+        # The compiler can follow neither `cast` on a partial, nor a comparison of NumPy's functions.
+        return partial(_call_in_graph, function, function.__name__)  # type: ignore[return-value]
     return cast(F, partial(_call, function))
 
 
+def _call_in_graph(function: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    """What torch.compile can capture stays in the graph. The rest breaks it, as it did before."""
+    if name == "autocast":
+        return with_device(_own_type, 0, "device_type")(function, *args, **kwargs)
+    if name in _CUDA_ADAPTERS and _own_type("cuda") == "cpu":
+        return _CUDA_ADAPTERS[name](function, *args, **kwargs)
+    is_seeded = name == "seed" and bool(args) and args[0] is not None
+    if is_seeded or name in _CUDA_ADAPTERS or name == "from_numpy" or name.endswith("Tensor"):
+        return function(*args, **kwargs)
+    return _call_outside_graph(function, *args, **kwargs)
+
+
+@_torch.constant_when_compiled
+def _own_type(device_type: Any) -> Any:
+    return own_type(device_type)
+
+
 def _call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_dynamo_compiling():  # after a graph break, this is compiled as a frame of its own
+        return _call_outside_graph(function, *args, **kwargs)
     if torch.compiler.is_compiling():
         return function(*args, **kwargs)
-    if world.world_size() > 1 or devices.is_cpu_for_cuda() or gm.current_global_mode().is_enabled:
+    if world.world_size() > 1 or cuda_calls.is_cpu_for_cuda() or gm.current_global_mode().is_enabled:
         if "device_map" in kwargs:
-            kwargs["device_map"] = devices.own_device_map(kwargs["device_map"])
-        elif adapter := _ADAPTERS.get(function) or _safetensors_adapter(function):
+            return cuda_calls.load_on_own_gpu(function, *args, **kwargs)
+        if adapter := _ADAPTERS.get(function) or _safetensors_adapter(function):
             return adapter(function, *args, **kwargs)
     return function(*args, **kwargs)
+
+
+_call_outside_graph = capture.outside_graph(_call)
 
 
 def _source(function: Any, /, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -91,8 +118,8 @@ _ADAPTERS: dict[Any, Callable[..., Any]] = {
     torch.jit.load: with_device(own, 1, "map_location"),
     torch.hub.load_state_dict_from_url: with_device(own_location, 2, "map_location", None),
     **dict.fromkeys([torch.jit.trace, torch.jit.trace_module, torch.export.export], _locally),
-    torch.nn.DataParallel: devices.data_parallel,
-    **devices.CUDA_ADAPTERS,
+    torch.nn.DataParallel: cuda_calls.data_parallel,
+    **cuda_calls.CUDA_ADAPTERS,
     torch.seed: seeds.torch_seed,
     random.seed: seeds.seeded("a"),
     random.Random: seeds.seeded("x"),
@@ -104,3 +131,4 @@ _ADAPTERS: dict[Any, Callable[..., Any]] = {
         for name in ("default_rng", "PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
     },
 }
+_CUDA_ADAPTERS = {function.__name__: adapter for function, adapter in cuda_calls.CUDA_ADAPTERS.items()}

@@ -11,12 +11,16 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import PurePath
+from types import FunctionType, MethodType
 from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
+import torch
 
+from globalmode import _torch
+from globalmode._torch import capture
 from globalmode.comm import objects, world
-from globalmode.script import files, handles, logs, project, turns, watching
+from globalmode.script import files, handles, logs, one_rank, project, watching
 from globalmode.script.gathering import Remote, whole
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -39,19 +43,49 @@ def once(function: F) -> F:
     >>> once(sorted)([3, 1, 2])
     [1, 2, 3]
     """
-    return function if world.world_size() == 1 else cast(F, partial(_call, function, True))
+    return cast(F, _wrap(function, True))
 
 
 def maybe_once(method: F) -> F:
-    """`once`, if `method` turns out to be a library's and is told where to write. Otherwise a plain call."""
-    return method if world.world_size() == 1 else cast(F, partial(_call, method, False))
+    """`once`, if `method` turns out to be a library's and is told where to write. Otherwise a usual call."""
+    return cast(F, _wrap(method, False))
+
+
+def _wrap(function: Any, is_sure: bool) -> Any:
+    if _is_one_rank():
+        return function
+    # An effect breaks a compiled graph, as it did before. A method that only has its name must not.
+    if not is_sure and torch.compiler.is_dynamo_compiling() and _is_no_writer(function):
+        return function
+    return partial(_call, function, is_sure)
+
+
+@_torch.constant_when_compiled
+def _is_one_rank() -> bool:
+    return world.world_size() == 1
+
+
+def _is_no_writer(method: Any) -> bool:
+    """As much of `_effect_of` as the compiler can follow."""
+    function = method.__func__ if isinstance(method, MethodType) else method
+    return isinstance(function, FunctionType) and _is_users_when_compiled(function)
+
+
+@_torch.constant_when_compiled
+def _is_users_when_compiled(function: Any) -> bool:
+    return _is_users(function)
 
 
 def _call(function: Any, is_sure: bool, /, *args: Any, **kwargs: Any) -> Any:
-    if turns.is_alone():
+    if torch.compiler.is_dynamo_compiling():
+        return _call_outside_graph(function, is_sure, *args, **kwargs)
+    if one_rank.is_alone():
         return function(*args, **kwargs)
     watching.start()
     return _effect_of(function, is_sure)(function, args, kwargs)
+
+
+_call_outside_graph = capture.outside_graph(_call)
 
 
 def _effect_of(function: Any, is_sure: bool) -> Effect:
@@ -59,7 +93,7 @@ def _effect_of(function: Any, is_sure: bool) -> Effect:
         return _everywhere  # It happens once already.
     owner, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
     if _is_users(function):
-        return _plain if is_sure else _everywhere  # Its own effects are converted one by one.
+        return _on_first_rank if is_sure else _everywhere  # Its own effects are converted one by one.
     if isinstance(owner, PurePath) or getattr(function, "__qualname__", "") == f"Path.{name}":
         return _path_method
     if name in _EFFECTS:
@@ -89,15 +123,15 @@ def _everywhere(function: Any, args: Any, kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
-def _plain(function: Any, args: Any, kwargs: Any, place: Hashable = None) -> Any:
-    if turns.can_meet():
+def _on_first_rank(function: Any, args: Any, kwargs: Any, place: Hashable = None) -> Any:
+    if one_rank.can_meet():
         return handles.call(_name(function), function, args, kwargs, place)
     path = place if isinstance(place, str) else None
     if path is None or not files.is_left_to_first_rank(path):
         return function(*args, **kwargs)
     watching.unsettle(path)
-    with whole((function, args, kwargs)) as (plain, args, kwargs), turns.busy():
-        return plain(*args, **kwargs) if world.rank() == 0 else None
+    with whole((function, args, kwargs)) as (function, args, kwargs), one_rank.busy():
+        return function(*args, **kwargs) if world.rank() == 0 else None
 
 
 def _writer(function: Any, args: Any, kwargs: Any) -> Any:
@@ -105,7 +139,7 @@ def _writer(function: Any, args: Any, kwargs: Any) -> Any:
     target = _target(args, kwargs)
     if _is_file(target):
         return function(*args, **kwargs)
-    return _plain(function, args, kwargs, _place(target))
+    return _on_first_rank(function, args, kwargs, _place(target))
 
 
 def _guessed_writer(function: Any, args: Any, kwargs: Any) -> Any:
@@ -124,14 +158,14 @@ def _path_method(function: Any, args: Any, kwargs: Any) -> Any:
         return files.open_file(path, *rest, **kwargs)
     if function.__name__ in ("rename", "replace"):
         return _moved(function, args, kwargs, path, rest[0] if rest else kwargs.get("target"))
-    return _plain(function, args, kwargs, files.path_of(path))
+    return _on_first_rank(function, args, kwargs, files.path_of(path))
 
 
 def _copy(function: Any, args: Any, kwargs: Any) -> Any:
     """The second path decides: ranks may have made the first in their own temporary files."""
     named = (kwargs[name] for name in ("dst", "extract_dir", "filename") if name in kwargs)
     target = args[1] if len(args) > 1 else next(named, None)
-    return _plain(function, args, kwargs, files.path_of(os.curdir if target is None else target))
+    return _on_first_rank(function, args, kwargs, files.path_of(os.curdir if target is None else target))
 
 
 def _move(function: Any, args: Any, kwargs: Any) -> Any:
@@ -141,12 +175,12 @@ def _move(function: Any, args: Any, kwargs: Any) -> Any:
 
 def _moved(function: Any, args: Any, kwargs: Any, source: Any, target: Any) -> Any:
     source, target = files.path_of(source), files.path_of(target)
-    result = _plain(function, args, kwargs, target)
-    sources = objects.all_gather_object(source) if turns.can_meet() else []
+    result = _on_first_rank(function, args, kwargs, target)
+    sources = objects.all_gather_object(source) if one_rank.can_meet() else []
     is_leftover = source not in (None, target) and watching.is_private(source) and sources.count(source) < 2
     # Ranks that wrote to a temporary name of their own have a copy that nobody moved.
     if is_leftover and os.path.lexists(source):
-        with turns.busy():
+        with one_rank.busy():
             (shutil.rmtree if os.path.isdir(source) and not os.path.islink(source) else os.remove)(source)
     if len(set(sources)) > 1:
         objects.barrier()
@@ -163,7 +197,7 @@ def _logging(function: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _handle(function: Any, args: Any, kwargs: Any, place: Hashable) -> Any:
-    if not turns.can_meet():
+    if not one_rank.can_meet():
         return function(*args, **kwargs)
     return handles.call(_name(function), function, args, kwargs, place, stays=True)
 
@@ -190,7 +224,7 @@ def _command(args: Any, kwargs: Any) -> Hashable:
 
 
 def _process(function: Any, args: Any, kwargs: Any) -> Any:
-    return _plain(function, args, kwargs, _command(args, kwargs))
+    return _on_first_rank(function, args, kwargs, _command(args, kwargs))
 
 
 def _running_process(function: Any, args: Any, kwargs: Any) -> Any:
@@ -201,20 +235,20 @@ def _temporary_folder(function: Any, args: Any, kwargs: Any) -> Any:
     """Machines seldom share their temporary folders, so each machine makes one."""
     parent = args[2] if len(args) > 2 else kwargs.get("dir")
     place = files.path_of(parent) or ("a temporary folder", socket.gethostname())
-    if not turns.can_meet():
+    if not one_rank.can_meet():
         return function(*args, **kwargs)
-    return (_handle if isinstance(function, type) else _plain)(function, args, kwargs, place)
+    return (_handle if isinstance(function, type) else _on_first_rank)(function, args, kwargs, place)
 
 
 def _input(function: Any, args: Any, kwargs: Any) -> Any:
     is_shared = getattr(sys.stdin, "is_shared", False)
-    return (_everywhere if is_shared else _plain)(function, args, kwargs)
+    return (_everywhere if is_shared else _on_first_rank)(function, args, kwargs)
 
 
 class _ThreadPool(ThreadPoolExecutor):
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
         super().__exit__(kind, error, traceback)
-        if kind is None and turns.can_meet():
+        if kind is None and one_rank.can_meet():
             objects.barrier()
 
 
@@ -251,7 +285,7 @@ _EFFECTS = _table(
     (_current_figure, "matplotlib.pyplot.savefig"),
     (_hdf5, "h5py.File"),
     (_input, "builtins.input"),
-    (_plain, "time.strftime getpass.unix_getpass"),
+    (_on_first_rank, "time.strftime getpass.unix_getpass"),
 )
 
 

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from globalmode.comm import world
-from globalmode.script import turns, watching
+from globalmode.script import one_rank, watching
 
 if TYPE_CHECKING:
     _Base = io.IOBase
@@ -48,22 +48,22 @@ def open_file(
 ) -> Any:
     """The built-in `open`."""
 
-    def plain(name: Any = file) -> Any:
+    def open_directly(name: Any = file) -> Any:
         return open(name, mode, buffering, encoding, errors, newline, closefd, opener)
 
     path = path_of(file)
-    if path is None or not writes(mode) or path == os.devnull or turns.is_alone():
-        return plain()
-    if not turns.can_meet():
-        return _open_aside(path, mode, plain)
+    if path is None or not writes(mode) or path == os.devnull or one_rank.is_alone():
+        return open_directly()
+    if not one_rank.can_meet():
+        return _open_aside(path, mode, open_directly)
     opened: list[io.FileIO] = []
 
     def action() -> _Layers:
-        raw, layers = _peeled(plain(), newline)
+        raw, layers = _peeled(open_directly(), newline)
         opened.append(raw)
         return layers
 
-    layers = turns.take("open", action, path)
+    layers = one_rank.run("open", action, path)
     with _stand_in(path, mode, is_needed=not opened) as scratch:
         if scratch:
             opened.append(_scratch_file(scratch, layers))
@@ -91,19 +91,19 @@ def open_stream(function: Callable[..., Any], args: Any, kwargs: Any, mode_at: i
     name = args[0] if args else kwargs.get(keyword)
     mode = args[mode_at] if len(args) > mode_at else kwargs.get("mode", default_mode)
 
-    def plain(name: Any = name) -> Any:
+    def open_directly(name: Any = name) -> Any:
         return function(name, *args[1:], **kwargs) if args else function(**kwargs | {keyword: name})
 
     path = path_of(name)
-    if path is None or not writes(mode) or turns.is_alone():
+    if path is None or not writes(mode) or one_rank.is_alone():
         return function(*args, **kwargs)
-    if not turns.can_meet():
-        return _open_aside(path, mode, plain)
+    if not one_rank.can_meet():
+        return _open_aside(path, mode, open_directly)
     opened: list[Any] = []
-    turns.take(function.__name__, lambda: opened.append(plain()), path)
+    one_rank.run(function.__name__, lambda: opened.append(open_directly()), path)
     with _stand_in(path, mode.replace("a", "r+"), is_needed=not opened) as scratch:
         if scratch:
-            opened.append(plain(scratch))
+            opened.append(open_directly(scratch))
             for attribute in "name", "filename":
                 with suppress(AttributeError):
                     if str(getattr(opened[0], attribute)) == scratch:
@@ -120,23 +120,23 @@ def is_left_to_first_rank(path: str | None) -> bool:
     return not world.in_worker() and not (path is not None and watching.is_private(path))
 
 
-def _open_aside(path: str, mode: str, plain: Callable[..., Any]) -> Any:
+def _open_aside(path: str, mode: str, open_directly: Callable[..., Any]) -> Any:
     """From a second thread or a worker."""
     if "+" in mode or not (is_left_to_first_rank(path) or ("a" in mode and not watching.is_private(path))):
-        return plain()
+        return open_directly()
     watching.unsettle(path)
-    with turns.busy():
+    with one_rank.busy():
         if world.rank() == 0:
-            return plain()
+            return open_directly()
         with tempfile.TemporaryDirectory(prefix="globalmode-") as folder:
-            return plain(os.path.join(folder, os.path.basename(path)))
+            return open_directly(os.path.join(folder, os.path.basename(path)))
 
 
 @contextmanager
 def _stand_in(path: str, mode: str, *, is_needed: bool) -> Iterator[str | None]:
     """A path to open in the place of `path`. It is removed at once, and lives on while it is open."""
     keeps_contents = "+" in mode and ("r" in mode or "a" in mode)
-    with turns.busy():
+    with one_rank.busy():
         if not is_needed:
             yield None
         else:
@@ -230,11 +230,11 @@ class _Shared(_Base):
         self._is_entered = False
         # With a new error on its way up, perhaps on this rank alone, a meeting would bury it under another.
         is_failing = sys.exception() not in (None, self._handled)
-        if self._is_dropped or is_failing or not turns.can_meet():
+        if self._is_dropped or is_failing or not one_rank.can_meet():
             self._close()
             return
         try:
-            turns.take("closing a file", self._close, self._path)
+            one_rank.run("closing a file", self._close, self._path)
         finally:
             super().close()
         watching.forget(self._path, self)

@@ -5,9 +5,9 @@ import pickle
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from globalmode.comm.source import caller
+from globalmode.comm.source_lines import caller
 from globalmode.errors import GlobalModeError
-from globalmode.script import turns
+from globalmode.script import one_rank
 from globalmode.script.gathering import Remote, whole
 
 
@@ -23,7 +23,7 @@ def call(what: str, function: Any, args: Any, kwargs: Any, place: Hashable, *, s
             kept.append(value)
             return False, None
 
-        has_travelled, value = turns.take(what, action, place)
+        has_travelled, value = one_rank.run(what, action, place)
     return value if has_travelled else Handle(kept[0] if kept else None, what, place)
 
 
@@ -43,11 +43,11 @@ def _absent(*args: Any, **kwargs: Any) -> None:
 
 def _forwarded(operation: Callable[..., Any]) -> Callable[..., Any]:
     def method(self: "Handle", *args: Any, **kwargs: Any) -> Any:
-        if turns.is_busy():
+        if one_rank.is_busy():
             return operation(self._target, *args, **kwargs)
-        if turns.is_cleaning_up():
+        if one_rank.is_cleaning_up():
             return _absent if self._target is None else operation(self._target, *args, **kwargs)
-        if not turns.can_meet():
+        if not one_rank.can_meet():
             raise GlobalModeError(
                 f"{caller()} uses the result of {self._what}, which lives on one rank, from a second thread "
                 "or a worker process. Use it from the main thread, or mark the line that makes it "
@@ -77,14 +77,14 @@ class Handle(Remote):
             return _forwarded(lambda target: target.__exit__(kind, error, traceback))(self)
         # Perhaps only this rank has failed, and a meeting would bury its error under another.
         if self._target is not None:
-            with turns.busy():
+            with one_rank.busy():
                 self._target.__exit__(kind, error, traceback)
         return False
 
     def __repr__(self) -> str:
         return f"<handle to the result of {self._what}>"
 
-    def __del__(self, keep: Callable[[object], None] = turns.kept_for_slower_ranks.append) -> None:
+    def __del__(self, keep: Callable[[object], None] = one_rank.kept_for_slower_ranks.append) -> None:
         keep(self._target)
 
     __enter__ = _forwarded(lambda target: target.__enter__())

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from globalmode.comm import world
-from globalmode.script import turns, watching
+from globalmode.script import one_rank, watching
 
 
 def configure(function: Callable[..., Any], args: Any, kwargs: Any, place: str | None) -> Any:
@@ -14,18 +14,18 @@ def configure(function: Callable[..., Any], args: Any, kwargs: Any, place: str |
     results: list[Any] = []
 
     def build(writes: bool) -> None:
-        with turns.busy(), _new_handlers(opens=writes) as handlers:
+        with one_rank.busy(), _new_handlers(opens=writes) as handlers:
             results.append(function(*args, **kwargs))
         for handler in handlers:
             handler.addFilter(_render)
             watching.unsettle(handler.baseFilename, handler)
             # The user's formatter now runs on one rank, so what it calls must not wait for the others.
-            vars(handler)["emit"] = turns.busy()(handler.emit) if writes else lambda record: None
+            vars(handler)["emit"] = one_rank.busy()(handler.emit) if writes else lambda record: None
 
-    if turns.can_meet():
-        turns.take(function.__name__, lambda: build(writes=True), place)
+    if one_rank.can_meet():
+        one_rank.run(function.__name__, lambda: build(writes=True), place)
     if not results:
-        build(writes=not turns.can_meet() and world.rank() == 0)
+        build(writes=not one_rank.can_meet() and world.rank() == 0)
     return results[0]
 
 

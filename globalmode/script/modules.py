@@ -13,6 +13,7 @@ import torch
 import globalmode as gm
 from globalmode.mode import block
 from globalmode.sbp import broadcast
+from globalmode.script import capturing
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -43,11 +44,12 @@ def forward(method: F) -> F:
     own = types.FunctionType(code, names, closure=wrapper.__closure__)
     functools.update_wrapper(own, method)
     vars(own)["__signature__"] = inspect.signature(method)  # `getfullargspec` ignores `__wrapped__`.
+    capturing.wrappers.add(own)
     return cast(F, own)
 
 
 def _mode_for(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if torch.compiler.is_compiling() or block.thread.mode is not None:
+    if torch.compiler.is_compiling() or block.is_in_block():
         return None
     tensor = _first_global((*args[1:], *kwargs.values()), _DEEPEST)
     return None if tensor is None else gm.global_mode(tensor.placement, (broadcast,) * tensor.placement.ndim)

@@ -6,12 +6,13 @@ import sysconfig
 from functools import lru_cache
 from pathlib import Path
 
-from globalmode.comm.source import is_machinery
+from globalmode.comm.source_lines import is_machinery
+from globalmode.paths import PACKAGE
 
 _TOP_MARKS = (".git", "pyproject.toml", "setup.py")
 _INSTALLED_FOLDERS = {"site-packages", "dist-packages"}
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
-_OURS = Path(__file__).resolve().parents[1]
+_OURS = Path(PACKAGE).resolve()
 
 _roots: list[Path] = []
 _given_path: set[str] = set()

@@ -11,7 +11,8 @@ from pathlib import Path
 
 from globalmode_rewriter import Result
 
-from globalmode.script import importing, project, session, turns
+from globalmode.comm import startup
+from globalmode.script import importing, one_rank, project, session
 
 
 def run(target: str, args: list[str], *, is_module: bool) -> None:
@@ -31,6 +32,8 @@ def run(target: str, args: list[str], *, is_module: bool) -> None:
 
     source = Path(file).read_bytes()
     result = importing.rewritten(source, file)
+    if result.imports_globalmode or not result.manages_ranks:
+        startup.start()  # A script that deals out work by itself counts on other draws on each rank.
     is_as_it_is = result.left_alone or result.imports_globalmode
     if result.imports_globalmode or project.is_installed(file):
         result = Result(source)
@@ -50,7 +53,7 @@ def run(target: str, args: list[str], *, is_module: bool) -> None:
         try:
             exec(code, vars(main))
         finally:
-            turns.has_ended = True
+            one_rank.has_ended = True
 
 
 def _find_module(name: str) -> str:

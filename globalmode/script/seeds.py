@@ -9,14 +9,14 @@ import torch
 from torch.utils.data import get_worker_info
 
 from globalmode.comm import objects, world
-from globalmode.script import turns
+from globalmode.script import one_rank
 
 _draws_in_worker = itertools.count()
 
 
 def shared_seed() -> int | None:
     """Fresh entropy that is the same on every rank, or None where ranks cannot agree on any."""
-    if turns.can_meet():
+    if one_rank.can_meet():
         return int(objects.broadcast_object(np.random.SeedSequence().entropy))  # type: ignore[arg-type]
     # Each rank's worker loads the same samples, and has the same seed, which changes with every epoch.
     if world.world_size() > 1 and (worker := get_worker_info()) is not None:

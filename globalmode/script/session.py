@@ -9,8 +9,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import globalmode as gm
-from globalmode.comm import objects, world
-from globalmode.script import project, turns, watching
+from globalmode.comm import objects, startup, world
+from globalmode.script import one_rank, project, watching
 
 _is_entered = False
 is_launched = False
@@ -21,7 +21,7 @@ def enter_global_mode(name: str) -> None:
     """If `name` is `"__main__"`, run the rest of the program as if under `with global_mode():`."""
     if name != "__main__" or _is_entered or world.in_worker():
         return
-    world.start()  # Exit handlers run last to first, and ours must come before the ranks take their leave.
+    startup.start()  # Exit handlers run last to first, and ours must come before the ranks take their leave.
     if not is_launched:
         project.set_main(getattr(sys.modules["__main__"], "__file__", None))
         if world.rank() != 0:
@@ -34,16 +34,16 @@ def enter_global_mode(name: str) -> None:
 @contextmanager
 def script_mode() -> Iterator[None]:
     global _is_entered
-    world.start()
+    startup.start()
     watching.start(report=is_launched)
-    if turns.can_meet():
+    if one_rank.can_meet():
         _share_input()
-    _is_entered, turns.has_ended = True, False
+    _is_entered, one_rank.has_ended = True, False
     try:
         with gm.global_mode():
             yield
     finally:
-        turns.has_ended = True
+        one_rank.has_ended = True
         # A launcher may stop this rank as soon as another has ended.
         with suppress(OSError, ValueError, AttributeError):
             sys.stdout.flush()
@@ -98,6 +98,6 @@ class _FirstRanksInput(io.RawIOBase):
         def read() -> bytes:
             return os.read(0, len(buffer))
 
-        data = turns.take("reading standard input", read) if turns.can_meet() else read()
+        data = one_rank.run("reading standard input", read) if one_rank.can_meet() else read()
         buffer[: len(data)] = data
         return len(data)

@@ -17,8 +17,8 @@ from typing import Any
 
 from globalmode import _torch
 from globalmode.comm import objects, world
-from globalmode.comm.source import Source
-from globalmode.script import project, turns
+from globalmode.comm.source_lines import SourceLine
+from globalmode.script import one_rank, project
 
 _WRITING = os.O_WRONLY | os.O_RDWR
 _PATH_AT = {"open": 0, "os.mkdir": 0, "os.remove": 0, "os.rmdir": 0, "os.truncate": 0, "shutil.rmtree": 0}
@@ -40,7 +40,7 @@ _is_watching = _is_reporting = False
 _unsettled: dict[str, list["weakref.ref[Any]"]] = {}
 _temporary: dict[str, bool] = {}
 """The paths that `tempfile` made or that ranks named differently, and whether each is this rank's alone."""
-_reported: set[Source] = set()
+_reported: set[SourceLine] = set()
 
 
 def start(*, report: bool = False) -> None:
@@ -53,8 +53,8 @@ def start(*, report: bool = False) -> None:
     if not _is_watching:
         _is_watching = True
         sys.addaudithook(_on_event)
-        turns.on_different_places.append(_on_own_place)
-        gc.callbacks.append(turns.on_garbage_collection)
+        one_rank.on_different_places.append(_on_own_place)
+        gc.callbacks.append(one_rank.on_garbage_collection)
 
 
 def unsettle(path: str, writer: object = None) -> None:
@@ -75,7 +75,7 @@ def forget(path: str, writer: object) -> None:
 def settle(path: str) -> None:
     """Meet, and stop meeting for `path` if no rank has it open any more."""
     path = os.path.realpath(path)
-    with turns.busy():
+    with one_rank.busy():
         is_open = any(_is_open(ref()) for ref in _unsettled.get(path, ()))
         if not any(objects.all_gather_object(is_open)):
             _unsettled.pop(path, None)
@@ -100,15 +100,15 @@ def _on_event(event: str, args: tuple[Any, ...]) -> None:
     if event not in _EVENTS:
         return
     if event in _TEMPORARY:
-        _temporary[os.path.abspath(os.fsdecode(args[0]))] = not turns.is_busy()
-    elif turns.is_busy() or (event in ("os.remove", "os.rmdir") and args[1] not in (None, -1)):
+        _temporary[os.path.abspath(os.fsdecode(args[0]))] = not one_rank.is_busy()
+    elif one_rank.is_busy() or (event in ("os.remove", "os.rmdir") and args[1] not in (None, -1)):
         return  # The second is a step of `rmtree`, which has an event of its own.
     elif event in _COMMAND_AT:
         if _is_reporting:
             _report(f"runs {args[_COMMAND_AT[event]]!r}", sys._getframe(1), only_direct=True)
     elif isinstance(path := args[_PATH_AT[event]], str | bytes | os.PathLike):
         if event == "open" and not args[2] & _WRITING:
-            if _unsettled and os.path.realpath(os.fsdecode(path)) in _unsettled and turns.can_meet():
+            if _unsettled and os.path.realpath(os.fsdecode(path)) in _unsettled and one_rank.can_meet():
                 settle(os.fsdecode(path))
         elif _is_reporting and _is_output(event, os.path.abspath(os.fsdecode(path))):
             verb = "writes" if event == "open" else f"calls {event} on"
@@ -144,7 +144,7 @@ def _on_own_place(place: Hashable) -> None:
 
 
 def _say(frame: FrameType, message: str, only_direct: bool) -> None:
-    with turns.busy():
+    with one_rank.busy():
         source = _users_line(frame, only_direct)
         if source is None or source in _reported or _OPT_OUT.search(linecache.getline(*source)):
             return
@@ -152,12 +152,12 @@ def _say(frame: FrameType, message: str, only_direct: bool) -> None:
         print(f"globalmode: {source}: {message}", file=sys.__stderr__, flush=True)
 
 
-def _users_line(frame: FrameType | None, only_direct: bool) -> Source | None:
+def _users_line(frame: FrameType | None, only_direct: bool) -> SourceLine | None:
     """The innermost line of the project, unless what happens is a library's housekeeping."""
     while frame is not None:
         file = frame.f_code.co_filename
         if file.endswith(".py") and project.owns(file):
-            return Source(file, frame.f_lineno)
+            return SourceLine(file, frame.f_lineno)
         if _SELF_SERVING.search(file) or (
             only_direct and not file.endswith(("subprocess.py", "os>", "os.py"))
         ):
@@ -169,4 +169,4 @@ def _users_line(frame: FrameType | None, only_direct: bool) -> Source | None:
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
     while frame is not None and not project.owns(frame.f_code.co_filename):
         frame = frame.f_back
-    return None if frame is None else Source(frame.f_code.co_filename, frame.f_lineno)
+    return None if frame is None else SourceLine(frame.f_code.co_filename, frame.f_lineno)

@@ -1,1 +1,8 @@
-"""The global tensor: its metadata, its memory and its views. `globalmode.dispatch` gives it its ops."""
+"""What a global tensor is made of. Only this folder looks inside one.
+
+A `GlobalTensor` has a `Shard`: its `TensorSpec`, which is equal on all ranks, and this rank's piece. A tensor
+and its views share a `GlobalStorage`. Other code uses two sets of functions:
+
+- `metadata` and `cache_keys` never communicate, and are for anyone.
+- `pieces`, `wrapping`, `half_terms` and `resharding` handle values, and are for the engine alone.
+"""

@@ -12,8 +12,8 @@ def contiguous(shape: Sequence[int]) -> Ints:
 def is_dense(shape: Sequence[int], stride: Sequence[int]) -> bool:
     """Whether the elements fill a block of memory, in some order, with no gap and no overlap."""
     expected = 1
-    for step, size in sorted((step, size) for step, size in zip(stride, shape) if size != 1):
-        if step != expected:
+    for pitch, size in sorted((pitch, size) for pitch, size in zip(stride, shape) if size != 1):
+        if pitch != expected:
             return 0 in shape
         expected *= size
     return True
@@ -38,9 +38,9 @@ def resized(shape: Sequence[int], stride: Sequence[int], new_shape: Sequence[int
     for dim, (old, new) in enumerate(zip(shape, new_shape)):
         period = old * result[dim]
         if old != new and old > 1 and period:
-            for other, step in enumerate(result):
-                if other != dim and step % period == 0:
-                    result[other] = step // old * max(new, 1)
+            for other, pitch in enumerate(result):
+                if other != dim and pitch % period == 0:
+                    result[other] = pitch // old * max(new, 1)
     return tuple(result)
 
 
@@ -51,13 +51,13 @@ def same_order(shape: Sequence[int], first: Sequence[int], second: Sequence[int]
 
 def span(shape: Sequence[int], stride: Sequence[int]) -> int:
     """The number of elements from the first to the last, gaps included."""
-    return 0 if 0 in shape else 1 + sum((size - 1) * step for size, step in zip(shape, stride))
+    return 0 if 0 in shape else 1 + sum((size - 1) * pitch for size, pitch in zip(shape, stride))
 
 
 def _packed(shape: Sequence[int], outermost_first: Sequence[int]) -> Ints:
     stride = [1] * len(shape)
-    step = 1
+    pitch = 1
     for dim in reversed(outermost_first):
-        stride[dim] = step
-        step *= max(shape[dim], 1)
+        stride[dim] = pitch
+        pitch *= max(shape[dim], 1)
     return tuple(stride)

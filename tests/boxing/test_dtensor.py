@@ -97,3 +97,15 @@ def test_bad_arguments():
         gm.to_dtensor(gm.to_global(torch.ones(2), sbp=S0), DeviceMesh("cpu", [[0], [1]]))
     with pytest.raises(gm.PlacementError, match="do not ascend"):
         gm.from_dtensor(DTensor.from_local(torch.ones(1), DeviceMesh("cpu", [1, 0]), [Shard(0)]))
+
+
+@on_ranks(2)
+def test_replicas_that_differ_and_malformed_arguments_are_refused():
+    x = gm.to_global(torch.ones(2))
+    differing = DTensor.from_local(torch.full((2,), float(gm.rank())), gm.to_dtensor(x).device_mesh)
+    with pytest.raises(gm.RankMismatchError, match=r"from_dtensor\(\) got different values on ranks 0 and 1"):
+        gm.from_dtensor(differing)
+    with pytest.raises(TypeError, match=r"to_global\(\) cannot take value\['w'\].*from_dtensor"):
+        gm.to_global({"w": differing})
+    with pytest.raises(TypeError, match=r"to_dtensor\(\) takes a DeviceMesh, not placement"):
+        gm.to_dtensor(x, x.placement)

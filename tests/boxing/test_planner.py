@@ -32,6 +32,7 @@ def play(steps, pieces):
     ranks = range(len(pieces))
     results = [torch.zeros(steps.target.piece_shape(rank), dtype=torch.int64) for rank in ranks]
     boxes, wanted = [list(map(side.box, ranks)) for side in (steps.source, steps.target)]
+    is_built = [torch.zeros_like(result, dtype=torch.bool) for result in results]
     for step in steps.steps:
         moves, queues = [step.moves(rank) for rank in ranks], defaultdict(deque)
         for rank in ranks:
@@ -41,6 +42,9 @@ def play(steps, pieces):
         assert steps.is_local == (not queues)
         for rank in ranks:
             for region, sources in moves[rank].builds:
+                built = is_built[rank][within(region, wanted[rank])]
+                assert not built.any()  # the executor would overwrite it
+                built.fill_(True)
                 for source in sources:
                     if source == rank:
                         term = pieces[rank][within(region, boxes[rank])]

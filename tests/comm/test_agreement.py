@@ -10,8 +10,8 @@ import torch
 import globalmode as gm
 from globalmode.boxing import box, start_sum
 from globalmode.comm import agreement, objects, world
-from globalmode.comm.fingerprints import Sketches, checksum
-from globalmode.comm.source import Source
+from globalmode.comm.agreement.checksums import Sketches, checksum
+from globalmode.comm.source_lines import SourceLine
 from globalmode.layouts import Layout
 from globalmode.sbp import broadcast, partial_sum, split
 from tests.harness import on_ranks
@@ -99,7 +99,7 @@ def test_only_digests_decide():
 def test_order_counts_and_the_log_is_bounded():
     for step in range(5000):
         agreement.note(str(step if gm.rank() else 4999 - step))
-    assert len(agreement._account("", None).notes) <= 2048
+    assert len(agreement.digest.account("", None).notes) <= 2048
     with pytest.raises(gm.RankMismatchError, match="4999"):
         agreement.check()
 
@@ -147,7 +147,7 @@ def test_checksums_see_every_element_and_its_position(dtype, size):
 
 def sketch(tensor):
     sketches = Sketches()
-    sketches.add(tensor, "", Source("", 0))
+    sketches.add(tensor, "", SourceLine("", 0))
     assert sketches.advance(may_wait=False) == 0
     assert sketches.advance(may_wait=True) == 1
     return sketches.ready[0][0]

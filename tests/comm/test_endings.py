@@ -146,7 +146,7 @@ def test_the_last_rank_to_end_does_the_comparing(run, last_step, code):
         2,
         f"""
         from globalmode.comm import objects
-        agreement._EXIT_PATIENCE = 0.1
+        agreement.at_exit._PATIENCE = 0.1
         other = objects.all_gather_object(os.getpid())[0]
         while gm.rank() == 1 and os.path.exists(f"/proc/{{other}}"):
             time.sleep(0.01)
@@ -200,3 +200,20 @@ def test_a_stalled_rank_meets_the_timeout(run):
     for code, output in zip(ending.codes[::2], ending.outputs[::2]):
         assert code == 1
         assert f"timed out after 2 s in the collective at {line(5)}: rank 1 did not arrive" in output
+
+
+@pytest.mark.parametrize("failing", [0, 1])
+def test_an_error_that_one_rank_swallows_after_the_last_collective_fails_the_program(run, failing):
+    ending = run(
+        2,
+        f"""
+        gm.placement("cpu")
+        try:
+            if gm.rank() == {failing}:
+                agreement.raise_everywhere(MemoryError("no room"))
+        except MemoryError:
+            print("caught")
+        """,
+    )
+    assert ending.codes[failing] == 1 and "caught" in ending.outputs[failing]
+    assert f"the rows of rank {failing} raised MemoryError('no room')" in ending.outputs[failing]

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import globalmode as gm
-from globalmode.comm import world
+from globalmode.comm import startup, world
 from tests.harness import on_ranks
 
 
@@ -61,4 +61,4 @@ def test_bad_variables(monkeypatch, variables, message):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     with pytest.raises(gm.GlobalModeError, match=message):
-        world.start()
+        startup.start()

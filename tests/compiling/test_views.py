@@ -4,7 +4,7 @@ import random
 
 import torch
 
-from globalmode.compiling.views import as_steps
+from globalmode.compiling.as_strided import as_view_ops
 
 
 def random_view(tensor, choose):
@@ -30,7 +30,7 @@ def test_steps_give_the_same_view_or_are_refused():
     for _ in range(500):
         base = torch.arange(72).view(4, 3, 6).permute(choose.sample(range(3), 3))
         view = random_view(base, choose)
-        steps = as_steps(base, view.shape, view.stride(), view.storage_offset())
+        steps = as_view_ops(base, view.shape, view.stride(), view.storage_offset())
         if steps is None:
             continue
         rewritten += 1

@@ -196,3 +196,49 @@ assert all(new[name] is value for old, new in zip(before, after) for name, value
 assert before[1].keys() == after[1].keys() and not torch.distributed.is_initialized()
 """
     subprocess.run([sys.executable, "-c", program], check=True, timeout=120)
+
+
+@on_ranks(4)
+def test_pieces_must_be_equal_along_a_broadcast_axis():
+    grid, rank = gm.placement("cpu", [[0, 1], [2, 3]]), gm.rank()
+    row, column = (torch.full((1,), float(index)) for index in divmod(rank, 2))
+    assert gm.from_local(row, grid, (sbp.split(0), sbp.broadcast)).tolist() == [0, 1]
+    assert gm.from_local(column, grid, (sbp.broadcast, sbp.partial_sum)).tolist() == [1]
+    assert gm.from_local(row, gm.placement("cpu", [3, 2]), sbp.broadcast).tolist() == [1]
+    with pytest.raises(gm.RankMismatchError, match=r"from_local.*ranks 0 and 2.*to_global"):
+        gm.from_local(row, grid, (sbp.broadcast, sbp.split(0)))
+    with pytest.raises(gm.RankMismatchError, match="ranks 3 and 2"):
+        gm.from_local(column, gm.placement("cpu", [3, 2]), sbp.broadcast)
+
+
+MALFORMED = [
+    (lambda x, p: gm.global_mode(sbp.split(0)), r"global_mode\(\): split\(0\) is not a placement.*sbp=\."),
+    (lambda x, p: gm.global_mode([sbp.broadcast], p), r"global_mode\(\): \[broadcast\] is not a pl.*first"),
+    (lambda x, p: gm.global_mode("cuda:0"), r"global_mode\(\): 'cuda:0'.*gm.placement\('cuda'\)"),
+    (lambda x, p: gm.global_mode([1, 0]), r"global_mode\(\): \[1, 0\].*ranks=\[1, 0\]"),
+    (lambda x, p: gm.global_mode(p, sbp.split), r"global_mode\(\): sbp.split needs a dimension.*split\(0\)"),
+    (lambda x, p: gm.global_mode(p, np.arange(2)), r"global_mode\(\): array.* is not an sbp"),
+    (lambda x, p: gm.global_mode(p, placement=p), r"global_mode\(\) takes at most one placement.*cpu"),
+    (lambda x, p: gm.global_mode()(nn.Linear), r"global_mode\(\) decorates a function, not .*Linear"),
+    (lambda x, p: gm.global_mode(gm.Placement("cpu", [0, 7])), r"global_mode\(\): rank 7 .* does not exist"),
+    (lambda x, p: gm.to_global(x, gm.Placement("tpu", [0])), r"to_global\(\): 'tpu' is not a device type"),
+    (lambda x, p: gm.to_global(x, sbp.broadcast), r"to_global\(\): broadcast is not a placement"),
+    (lambda x, p: gm.to_global(p, x), r"to_global\(\) takes the value first, not placement"),
+    (lambda x, p: gm.to_global({}, p, 0), r"to_global\(\): 0 is not an sbp"),
+    (lambda x, p: gm.to_global(x, p, sbp.split(4)), r"^to_global\(\): sbp split\(4\) does not fit"),
+    (lambda x, p: spread(x).to_global(sbp.broadcast), r"to_global\(\): broadcast is not a placement"),
+    (lambda x, p: spread(x).to_global(sbp="split"), r"to_global\(\): 'split' is not an sbp"),
+    (lambda x, p: gm.from_local(x, None, sbp.broadcast), r"from_local\(\): None is not a placement"),
+    (lambda x, p: gm.from_local(x, p, sbp.auto), r"from_local\(\): sbp.auto is for global_mode"),
+    (lambda x, p: gm.from_local([1], p, sbp.split(0)), r"from_local\(\).*rank 0 passed a list. Make it a"),
+    (lambda x, p: gm.placement("cpu", [0, -1]), r"placement\(\): -1 in ranks=\[0, -1\] is not a rank"),
+    (lambda x, p: sbp.split(x), r"sbp.split\(\) takes a dimension, not tensor"),
+    (lambda x, p: sbp.broadcast(0), r"sbp.broadcast takes no arguments, but got 0"),
+]
+
+
+@on_ranks(2)
+def test_malformed_arguments_are_refused_with_the_function_the_value_and_the_way_out():
+    for call, message in MALFORMED:
+        with pytest.raises((TypeError, ValueError), match=message):
+            call(torch.ones(2), gm.placement("cpu"))

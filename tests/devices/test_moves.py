@@ -244,3 +244,22 @@ def test_weights_that_differ_on_the_device_are_noticed():
     with pytest.raises(gm.RankMismatchError):
         (x @ weight).tolist()
     agreement.reset()
+
+
+@on_devices(2)
+def test_broadcast_pieces_on_the_device_may_differ_by_rounding_only():
+    piece = torch.randn(50)
+    gm.from_local((piece * (1 + gm.rank() * 2e-7)).to("sim"), gm.placement("sim"), sbp.broadcast)
+    with pytest.raises(gm.RankMismatchError, match="from_local"):
+        gm.from_local((piece + gm.rank()).to("sim"), gm.placement("sim"), sbp.broadcast)
+
+
+@on_devices(2)
+def test_a_module_takes_its_gradients_and_an_unfinished_pass_to_the_device():
+    layer, x = nn.Linear(2, 4), torch.ones(3, 2)
+    layer(x).sum().backward()
+    unfinished = layer(x).sum()
+    gm.to_global(layer, gm.placement("sim"), sbp.split(0))
+    unfinished.backward()
+    assert layer.weight.grad.placement == gm.placement("sim")
+    assert value_of(layer.weight.grad).tolist() == [[6, 6]] * 4

@@ -12,7 +12,7 @@ def _gpu():
     if not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU")
     with warnings.catch_warnings(action="error", category=gk.KernelWarning):
-        assert driver_for(torch.device("cuda", 0)) is not None, "install CuPy: pip install 'globalmode[cuda]'"
+        assert driver_for(torch.device("cuda", 0)) is not None, "install CuPy: see docs/gpu.md"
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             yield
 

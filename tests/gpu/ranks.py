@@ -8,11 +8,12 @@ import warnings
 import globalmode_kernels as gk
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import nn
 
 import globalmode as gm
 from globalmode import global_mode, sbp
-from globalmode.comm import world
+from globalmode.comm import transport
 from tests.kernels import models
 
 LAYOUTS = [sbp.split(0), sbp.split(1), sbp.broadcast, sbp.partial_sum]
@@ -66,13 +67,30 @@ def check_fused_pipeline(device):
     assert log.split_fraction > 0.9 and not log.fallbacks
 
 
-CHECKS = [check_boxing, check_draws, check_training, check_fused_pipeline]
+def check_large_moves(device):
+    """Uploads in chunks, and a gather on the host that is large enough to go over NCCL."""
+    images = torch.randn(3, 3, 1024, 1024)
+    x = gm.to_global(images, gm.placement(device), sbp.split(0))
+    assert np.array_equal(x.cpu().permute(0, 2, 3, 1).numpy(), images.permute(0, 2, 3, 1).numpy())
+
+
+def check_default_group(device):
+    """It works for the script, and global mode goes on without it."""
+    x = gm.to_global(torch.ones(2, 3), gm.placement(device), sbp.split(0))
+    assert x.sum().item() == 6
+    for group in None, dist.new_group():
+        dist.all_reduce(x.to_local(), group=group)
+    dist.barrier()
+    dist.destroy_process_group()
+    assert x.sum().item() == 24
+
+
+CHECKS = [check_boxing, check_draws, check_training, check_fused_pipeline, check_large_moves]
+ALL_CHECKS = {check.__name__: check for check in (*CHECKS, check_default_group)}
 
 if __name__ == "__main__":
     warnings.simplefilter("error", gk.KernelWarning)
     torch.backends.cudnn.allow_tf32 = False
-    world.start()
-    assert (world.link().nccl is not None) == (sys.argv[1] == "nccl")
-    for check in CHECKS:
-        check("cuda")
-    print("all checks passed")
+    assert (transport.carries("cuda", "cuda") == "cuda") == (sys.argv[1] == "nccl")
+    ALL_CHECKS[sys.argv[2]]("cuda")
+    print("the check passed")

@@ -140,4 +140,19 @@ def test_a_fused_pipeline_gives_the_unfused_images(launches, layout):
     expected = models.images_of(pipe, 3)
     gk.fuse(pipe)
     np.testing.assert_allclose(models.images_of(pipe, 3), expected, atol=1e-4, rtol=0)
-    assert {entry.source.name for entry in launches} == {"geglu", "group_norm_silu"}
+    kernels = {"geglu", "group_norm_silu", "biased_residual", "guided_step"}
+    assert {entry.source.name for entry in launches} == kernels
+
+
+@pytest.mark.parametrize("name", models.KERNELS_OF)
+@pytest.mark.parametrize("is_autocast", [False, True])
+@torch.no_grad()
+def test_a_fused_model_gives_the_stock_result(launches, name, is_autocast):
+    model, args = models.built(getattr(models, name), device="cuda")
+    with torch.autocast("cuda", enabled=is_autocast):
+        expected = models.output(model, args)
+        gk.fuse(model)
+        got = models.output(model, args)
+    assert got.dtype == expected.dtype
+    assert (got - expected).float().norm() < (1e-2 if is_autocast else 1e-3) * expected.float().norm()
+    assert is_autocast or {entry.source.name for entry in launches} == models.KERNELS_OF[name].keys()

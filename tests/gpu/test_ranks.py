@@ -6,19 +6,22 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.gpu import ranks
 
+
+@pytest.mark.parametrize("check", ranks.ALL_CHECKS)
 @pytest.mark.parametrize(("transport", "gpus"), [("gloo", 1), ("nccl", 2)], ids=["sharing-one-gpu", "nccl"])
-def test_two_ranks(transport, gpus):
+def test_two_ranks(transport, gpus, check):
     if torch.cuda.device_count() < gpus:
         pytest.skip(f"needs {gpus} GPUs")
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")[:gpus]
-    command = ["globalmode", "run", "-n", "2", "--device", "cuda", "-m", "tests.gpu.ranks", transport]
+    command = ["globalmode", "run", "-n", "2", "--device", "cuda", "-m", "tests.gpu.ranks", transport, check]
     result = subprocess.run(
         [sys.executable, "-m", *command],
         cwd=Path(__file__).parents[2],
-        env=os.environ | {"CUDA_VISIBLE_DEVICES": ",".join(visible), "GLOBALMODE_TIMEOUT": "120"},
+        env=os.environ | {"CUDA_VISIBLE_DEVICES": ",".join(visible), "GLOBALMODE_TIMEOUT": "60"},
         capture_output=True,
         text=True,
-        timeout=280,
+        timeout=120,
     )
-    assert result.returncode == 0 and "all checks passed" in result.stdout, result.stderr
+    assert result.returncode == 0 and "the check passed" in result.stdout, result.stderr

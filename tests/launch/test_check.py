@@ -1,5 +1,5 @@
-from globalmode.launch.check import sandbox
-from globalmode.launch.check.sandbox import Outputs, Sandbox
+from globalmode.check import sandbox
+from globalmode.check.sandbox import Outputs, Sandbox
 from tests.launch.support import globalmode, write
 
 

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
-from globalmode.launch.check.compare import Comparer
+from globalmode.check.compare import Comparer
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from globalmode.launch.endings import KEPT_STDERR_BYTES, Ending, RankFiles
-from globalmode.launch.verdict import judge
+from globalmode.launch.launcher.verdict import judge
 from tests.launch.support import finish, globalmode, started, state, wait_until, write
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -60,6 +60,20 @@ def test_exception_on_every_rank_reads_as_under_python(tmp_path):
         return [line for line in text.splitlines() if line.strip(" ^~")]
 
     assert without_carets(result.stderr) == without_carets(plain.stderr)
+
+
+def test_an_error_in_one_ranks_rows_is_shown_once(tmp_path):
+    write(
+        tmp_path / "script.py",
+        """
+        import torch
+
+        torch.nn.Embedding(5, 2)(torch.tensor([[1], [7]]))
+        """,
+    )
+    result = globalmode("run", "-n", 2, "script.py", cwd=tmp_path)
+    assert result.returncode == 1 and result.stderr.startswith("Traceback")
+    assert result.stderr.count("IndexError") == 1 and "the rows of rank 1" in result.stderr
 
 
 def test_exception_on_one_rank_hides_the_lost_connections(tmp_path):

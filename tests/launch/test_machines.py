@@ -10,9 +10,9 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 
-from globalmode.launch import machines
 from globalmode.launch.job import Cluster, LaunchError
-from globalmode.launch.machines import Machines
+from globalmode.launch.launcher import machines
+from globalmode.launch.launcher.machines import Machines
 from tests.launch.support import COMMAND, finish, started, state, wait_until, write
 
 ADDRESSES = ["10.77.0.1", "10.77.0.2"]

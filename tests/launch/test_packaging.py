@@ -5,10 +5,12 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tomllib
 import venv
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 from tests.launch.support import LIMIT, globalmode, write
 
@@ -85,6 +87,40 @@ def test_installed_commands_work(origin, source, tmp_path):
     assert result.returncode == 0 and result.stdout.startswith("SAME"), result.stderr
     result = globalmode("rewrite", "script.py", **options)
     assert result.returncode == 0 and "globalmode" in result.stdout.partition("\n+")[2], result.stderr
+
+
+@pytest.mark.parametrize(
+    ("extra", "torchs_pin"),
+    [
+        ("cuda12", "12.6.3"),
+        ("cuda12", "12.8.1"),
+        ("cuda13", "13.2.0"),
+        ("cuda", "12.8.1"),
+        ("cuda", "13.0.2"),
+    ],
+)
+def test_the_cuda_extras_leave_the_toolkits_version_to_torch(extra, torchs_pin):
+    extras = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    (toolkit,) = (each for each in map(Requirement, extras[extra]) if each.name == "cuda-toolkit")
+    assert torchs_pin in toolkit.specifier
+
+
+def test_without_what_windows_lacks_the_library_works_and_run_says_why_not(tmp_path):
+    script = write(
+        tmp_path / "script.py",
+        """
+        import os, signal, torch
+        del os.register_at_fork, os.killpg, signal.SIGURG, signal.SIGHUP
+        import globalmode as gm, globalmode.script, globalmode_kernels
+        from globalmode.cli import main
+
+        with gm.global_mode(gm.placement("cpu"), gm.sbp.split(0)):
+            print(torch.ones(3).sum().item())
+        main(["run", "script.py"])
+        """,
+    )
+    result = globalmode(script, cwd=tmp_path, command=[sys.executable])
+    assert (result.returncode, result.stdout) == (2, "3.0\n") and "use `globalmode rewrite`" in result.stderr
 
 
 def files_in(folder):

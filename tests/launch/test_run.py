@@ -113,6 +113,29 @@ def test_script_with_its_own_process_group(tmp_path):
     assert "arithmetic" not in result.stderr
 
 
+@pytest.mark.parametrize(
+    ("first_lines", "distinct"),
+    [
+        ("import accelerate; accelerate.PartialState(cpu=True)", 2),
+        ("import globalmode; torch.distributed.barrier()", 1),
+    ],
+    ids=["own ranks", "own ranks and globalmode"],
+)
+def test_a_script_that_manages_its_own_ranks_keeps_its_random_state(first_lines, distinct, tmp_path):
+    write(
+        tmp_path / "script.py",
+        f"""
+        import json, random, numpy as np, torch
+        {first_lines}
+        draws = [None, None]
+        torch.distributed.all_gather_object(draws, [random.random(), np.random.rand(), torch.rand(1).item()])
+        print([len(set(pair)) for pair in zip(*draws)])
+        """,
+    )
+    result = globalmode("run", "-n", 2, "script.py", cwd=tmp_path)
+    assert (result.returncode, result.stdout) == (0, f"{[distinct] * 3}\n"), result.stderr
+
+
 def test_summary_and_report_of_a_split_run(tmp_path):
     write(
         tmp_path / "a<b>.py",
@@ -135,7 +158,7 @@ def test_summary_and_report_of_a_split_run(tmp_path):
     # Each rank sends its half of y: 8 x 256 floats in all.
     assert re.fullmatch(
         r"globalmode: 2 ranks, 100% of the arithmetic split, 8.19 kB moved, "
-        r"1 fallback \(mine\W+odd\S* at a<b>.py:10\).\n",
+        r"1 fallback \(mine\W+odd\S* at a<b>.py:10\). The busiest rank did 50% of the arithmetic.\n",
         result.stderr,
     )
     page = (tmp_path / "out.html").read_text()

@@ -2,11 +2,11 @@ import json
 import tracemalloc
 from html.parser import HTMLParser
 
-from globalmode.comm.source import Source
+from globalmode.comm.source_lines import SourceLine
 from globalmode.comm.tracing import Collective, Fallback, Work
-from globalmode.launch.report import render
-from globalmode.launch.summary import summarize
-from globalmode.launch.tally import MOST_SITES, Tally
+from globalmode.launch.report.page import render
+from globalmode.launch.report.summary import summarize
+from globalmode.launch.report.tally import MOST_SITES, Tally
 
 
 def tally_of(*events):
@@ -17,18 +17,55 @@ def tally_of(*events):
 
 
 def test_summary_adds_bytes_over_ranks_but_not_calls():
-    line = Source("/env/site-packages/library/model.py", 3)
+    line = SourceLine("/env/site-packages/library/model.py", 3)
     events = [Work(9996, 4998, True, line), Work(4, 4, False, line), Collective("all_gather", "", 600, line)]
     events += [Fallback("aten.rare", line)] + [Fallback("aten.common", line)] * 2
     assert summarize([tally_of(*events), tally_of(*events)]) == (
         "2 ranks, 99% of the arithmetic split, 1.2 kB moved, "
-        "3 fallbacks (mostly aten.common at library/model.py:3)."
+        "3 fallbacks (mostly aten.common at library/model.py:3). The busiest rank did 50% of the arithmetic."
     )
+
+
+def sharing(*parts, repeated=0):
+    """The tallies of ranks that split some work into `parts`, and all do `repeated` besides."""
+    line = SourceLine("a.py", 1)
+    whole = Work(repeated, repeated, False, line)
+    return [tally_of(Work(sum(parts), part, True, line), whole) for part in parts]
+
+
+def test_idle_ranks_are_named_though_nearly_all_was_split():
+    tallies = sharing(455, 455, 0, 0, repeated=90)
+    line = summarize(tallies)
+    assert "91% of the arithmetic split" in line
+    assert "The busiest rank did 54% of the arithmetic. Ranks 2, 3 were idle" in line
+    text = Page(render("run", tallies)).text
+    assert "54% at best 25%done by the busiest rank" in text and "Ranks 2, 3 were idle" in text
+
+
+def test_uneven_work_is_pointed_out_only_where_it_is_costly():
+    assert "Rank 0 did 1.6 times an even share" in summarize(sharing(2, 1, 1, 1))
+    assert summarize(sharing(2, 1)).endswith("did 66% of the arithmetic.")
+
+
+def test_work_on_some_ranks_is_not_said_to_be_repeated():
+    line = SourceLine("a.py", 1)
+    mine, others = Work(8, 8, False, line), Work(8, 0, False, line)
+    assert summarize([tally_of(mine, others)] * 2).endswith("did 50% of the arithmetic.")
+    assert "did 100% of the arithmetic. Rank 1 was idle" in summarize([tally_of(mine), tally_of(others)])
+
+
+def test_advice_blames_a_fallback_at_the_same_line_and_not_the_batch():
+    line = SourceLine("a.py", 1)
+    work = [Work(8, 8, False, line)] * 3
+    blamed = summarize([tally_of(*work, Fallback("TorchScript", line))] * 2)
+    assert "TorchScript at that line is a fallback" in blamed and "batch" not in blamed
+    unknown = summarize([tally_of(*work, Fallback("aten.rare", SourceLine("a.py", 2)))] * 2)
+    assert "as one batch if they come one at a time" in unknown
 
 
 def test_summary_without_work_or_peers():
     assert "with global_mode():" in summarize([tally_of(), tally_of()])
-    assert "-n 2" in summarize([tally_of(Work(8, 8, False, Source("a.py", 1)))])
+    assert "-n 2" in summarize([tally_of(Work(8, 8, False, SourceLine("a.py", 1)))])
 
 
 def test_memory_is_bounded_and_totals_stay_exact():
@@ -36,7 +73,7 @@ def test_memory_is_bounded_and_totals_stay_exact():
 
     def add(lines):
         for line in lines:
-            tally.add(Collective("all_gather", f"float32[{line}]", 2, Source("<generated>", line)))
+            tally.add(Collective("all_gather", f"float32[{line}]", 2, SourceLine("<generated>", line)))
 
     add(range(2 * MOST_SITES))
     tracemalloc.start()
@@ -65,7 +102,7 @@ def test_report_is_self_contained_escaped_and_costliest_first(tmp_path):
     markup = '<img src=x onerror="alert(1)">'
     script = tmp_path / f"{markup}.py"
     script.write_text(f"cheap()\ncostly('{markup} &amp;')\n")
-    cheap, costly = Source(str(script), 1), Source(str(script), 2)
+    cheap, costly = SourceLine(str(script), 1), SourceLine(str(script), 2)
     events = [Collective("all_gather", markup, 10, cheap), Fallback("aten.often", cheap)] * 3
     events += [Collective(markup, "", 5000, costly), Fallback("aten.once", costly), Work(8, 8, False, costly)]
     page = Page(render(f"run {markup}", [tally_of(*events)] * 2))

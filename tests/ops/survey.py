@@ -1,12 +1,13 @@
 """Run PyTorch's own op samples on split inputs, and compare with one process.
 
-`globalmode run -n 2 -m tests.ops.survey --backward` prints the counts in docs/ops.md.
+`globalmode run -n 2 -m tests.ops.survey --backward` prints one row of the table in docs/ops.md.
 """
 
 import argparse
 import random
 import warnings
 from dataclasses import dataclass, field
+from unittest import mock
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
@@ -18,6 +19,9 @@ EXCLUDED = {
     *("empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"),
     *("resize_", "resize_as_", "as_strided.partial_views"),
 }
+
+# Their kernels trust shapes or indices that a taller sample would break.
+FIXED_SHAPES = {"_segment_reduce.lengths", "_segment_reduce.offsets", "nn.functional.ctc_loss"}
 
 
 @dataclass
@@ -34,13 +38,13 @@ class Outcome:
         return not self.wrong and not self.raised
 
 
-def infos():
+def infos(dtype=torch.float32):
     from torch.testing._internal.common_methods_invocations import op_db
 
     return [
         info
         for info in op_db
-        if torch.float32 in info.supported_dtypes("cpu")
+        if dtype in info.supported_dtypes("cpu")
         and info.full_name not in EXCLUDED
         and "jiterator" not in info.name
     ]
@@ -67,12 +71,13 @@ def run(op, arguments, convert, backward):
     leaves = [value for value in inputs if value.requires_grad]
     if outputs and leaves:
         generator = torch.Generator().manual_seed(1)
-        grads = [torch.randn(x.shape, dtype=x.dtype, generator=generator) for x in outputs]
+        grads = [torch.randn(x.shape, generator=generator).bfloat16().to(x.dtype) for x in outputs]
         values += torch.autograd.grad(outputs, leaves, grads, allow_unused=True)
     return values
 
 
-def assert_same(actual, expected):
+def assert_same(actual, expected, precise=None):
+    """`precise` is the same in float32. A value also passes if it is as near to that as one process gets."""
     assert len(actual) == len(expected)
     for at, (value, reference) in enumerate(zip(actual, expected)):
         if not isinstance(reference, torch.Tensor):
@@ -86,31 +91,87 @@ def assert_same(actual, expected):
             scale = max(float(finite.median()), 1.0) if finite.numel() else 1.0
             error = max(1e-4, 2 * torch.finfo(reference.dtype).eps)
             tolerance = {"rtol": error, "atol": error * scale}
+            if precise and is_as_accurate(value, reference, precise[at], error * scale):
+                continue
         torch.testing.assert_close(
             value, reference, equal_nan=True, msg=lambda text, at=at: f"value {at}: {text}", **tolerance
         )
 
 
-def survey_op(info, samples_per_op, backward):
-    placement, outcome = gm.placement("cpu"), Outcome()
-    backward = backward and info.supports_autograd and torch.float32 in info.supported_backward_dtypes("cpu")
+def is_as_accurate(value, reference, precise, slack):
+    if not is_dense(precise) or not (value.shape == reference.shape == precise.shape) or not value.numel():
+        return False
+    ours, theirs = ((x.detach().double() - precise.detach()).abs().max() for x in (value, reference))
+    return value.dtype == reference.dtype == torch.bfloat16 and ours <= theirs + slack
+
+
+def in_float32(op, arguments, backward):
+    """The values of `run` on widened inputs, or None if the op is random or refuses them."""
+    try:
+        values = run(op, arguments, lambda x: x.float() if x.dtype == torch.bfloat16 else x, backward)
+    except (RuntimeError, TypeError):
+        return None
     torch.manual_seed(0)
-    samples = list(info.sample_inputs("cpu", torch.float32, requires_grad=backward))
-    for sample in random.Random(0).sample(samples, min(len(samples), samples_per_op)):
+    first_draw = torch.rand(())
+    return values if any(x.equal(first_draw) for x in values if is_dense(x) and not x.ndim) else None
+
+
+def taller(arguments):
+    """The arguments with one more row in each tensor that has as many rows as the first."""
+    first = next((x for x in tree_leaves(arguments) if is_dense(x) and x.ndim), None)
+
+    def grown(x):
+        fits = is_dense(x) and x.ndim and len(x) == len(first)
+        return torch.cat([x, x[:1]]).detach().requires_grad_(x.requires_grad) if fits else x
+
+    return None if first is None or not len(first) else tree_map(grown, arguments)
+
+
+@dataclass
+class Settings:
+    samples_per_op: int
+    backward: bool = False
+    dtype: torch.dtype = torch.float32
+    twice: bool = False
+    """Follow each sample with a taller one, and then make both calls again, which the fast path serves."""
+    ranks: list | None = None
+
+
+def calls(info, settings, backward):
+    """Each call's name and arguments, with what one process makes of them."""
+    torch.manual_seed(0)
+    samples = list(info.sample_inputs("cpu", settings.dtype, requires_grad=backward))
+    for sample in random.Random(0).sample(samples, min(len(samples), settings.samples_per_op)):
         arguments = [sample.input, *sample.args], sample.kwargs
-        try:
-            expected = run(info.op, arguments, lambda x: x, backward)
-        except (RuntimeError, TypeError):
-            continue  # One process cannot do it either.
+        shapes, valid = {"": arguments}, []
+        if settings.twice and info.full_name not in FIXED_SHAPES and (more := taller(arguments)):
+            shapes[" taller"] = more
+        for name, arguments in shapes.items():
+            try:
+                expected = run(info.op, arguments, lambda x: x, backward)
+            except (RuntimeError, TypeError, ValueError, IndexError, AssertionError):
+                continue  # One process cannot do it either.
+            precise = in_float32(info.op, arguments, backward) if settings.dtype != torch.float32 else None
+            valid.append((sample.summary() + name, arguments, expected, precise))
+        yield from valid * (1 + settings.twice)
+
+
+# torch's own also records a stack trace for each absent accelerator, and op_db seeds for every sample.
+@mock.patch.object(torch, "manual_seed", torch.default_generator.manual_seed)
+def survey_op(info, settings):
+    placement, outcome = gm.placement("cpu", settings.ranks), Outcome()
+    backward = settings.backward and info.supports_autograd
+    backward = backward and settings.dtype in info.supported_backward_dtypes("cpu")
+    for name, arguments, expected, precise in calls(info, settings, backward):
         for dim in (0, -1):
 
             def split(x, dim=dim):
                 return gm.to_global(x, placement, gm.sbp.split(dim) if x.ndim else gm.sbp.broadcast)
 
             outcome.cases += 1
-            case = f"{info.full_name} split({dim}) {sample.summary()}"
+            case = f"{info.full_name} split({dim}) {name}"
             try:
-                with gm.trace() as log:
+                with gm.trace() as log, torch.set_grad_enabled(settings.backward):
                     actual = run(info.op, arguments, split, backward)
                 actual = gm.gather(actual)
             except Exception as error:
@@ -118,18 +179,18 @@ def survey_op(info, samples_per_op, backward):
                 continue
             outcome.fallbacks |= {fallback.op for fallback in log.fallbacks}
             try:
-                assert_same(actual, expected)
+                assert_same(actual, expected, precise)
             except AssertionError as error:
                 outcome.wrong.append(f"{case}: {error}")
     return outcome
 
 
-def survey(samples_per_op, *, backward=False, names=()):
+def survey(settings, names=()):
     """Each op's name and outcome."""
-    for info in infos():
+    for info in infos(settings.dtype):
         if not names or info.full_name in names:
             with warnings.catch_warnings(action="ignore"):
-                outcome = survey_op(info, samples_per_op, backward)
+                outcome = survey_op(info, settings)
             if outcome.cases:
                 yield info.full_name, outcome
 
@@ -139,9 +200,13 @@ def main():
     parser.add_argument("names", nargs="*", help="ops, as op_db names them (default: all)")
     parser.add_argument("--samples", type=int, default=10**6, help="at most this many for each op")
     parser.add_argument("--backward", action="store_true", help="compare gradients too")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+    parser.add_argument("--twice", action="store_true", help="repeat each call, with another shape between")
+    parser.add_argument("--ranks", type=int, nargs="+", help="the placement (default: all ranks)")
     args = parser.parse_args()
+    settings = Settings(args.samples, args.backward, getattr(torch, args.dtype), args.twice, args.ranks)
     outcomes = {}
-    for name, outcome in survey(args.samples, backward=args.backward, names=args.names):
+    for name, outcome in survey(settings, args.names):
         outcomes[name] = outcome
         for kind, failures in [("wrong", outcome.wrong), ("raised", outcome.raised)]:
             if failures:

@@ -1,17 +1,25 @@
 """PyTorch's own op samples, split on the first and on the last dimension, on two ranks."""
 
-from tests.harness import on_ranks
-from tests.ops.survey import survey
+import pytest
+import torch
 
-SAMPLES_PER_OP = 6
+from tests.harness import on_ranks
+from tests.ops.survey import Settings, survey
+
+WAYS = {
+    "gradients": Settings(6, backward=True),
+    "bfloat16": Settings(2, backward=True, dtype=torch.bfloat16),
+    "twice": Settings(1, twice=True),
+    "one rank of two": Settings(1, backward=True, ranks=[1]),
+}
 
 
 @on_ranks(2, timeout=600)
-def test_no_op_is_wrong_and_nearly_all_are_right():
-    outcomes = dict(survey(SAMPLES_PER_OP, backward=True))
-    assert len(outcomes) > 600
-    assert not [outcome.wrong[0] for outcome in outcomes.values() if outcome.wrong]
-    raised = [outcome.raised[0] for outcome in outcomes.values() if outcome.raised]
-    assert len(raised) <= len(outcomes) // 100, "\n".join(raised)
+@pytest.mark.parametrize("way", WAYS)
+def test_every_op_is_right_and_nearly_all_stay_split(way):
+    outcomes = dict(survey(WAYS[way]))
+    assert len(outcomes) > 500
+    failures = [case for outcome in outcomes.values() for case in (outcome.wrong + outcome.raised)[:1]]
+    assert not failures, "\n".join(failures)
     fell_back = [name for name, outcome in outcomes.items() if outcome.fallbacks]
     assert len(fell_back) <= len(outcomes) // 10, fell_back

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from globalmode.rules import WHOLE, find_rule
+from globalmode.rules import UNSPLIT, find_rule
 
 
 @dataclass
@@ -127,7 +127,7 @@ def check(call, rule):
     expected = call.run()
     assert [len(dims) for dims in rule.outputs] == [value.ndim for value in expected], "wrong results"
     sizes = {name: size for x, dims in zip(call.operands, rule.inputs) for name, size in zip(dims, x.shape)}
-    sizes.pop(WHOLE, None)
+    sizes.pop(UNSPLIT, None)
     for dims, value in zip(rule.outputs, expected):
         assert all(sizes.get(name, size) == size for name, size in zip(dims, value.shape)), "wrong sizes"
     for factor, size in sizes.items():

@@ -26,6 +26,7 @@ def calls():
     return [*on_cpu(), *on_meta(), *from_op_db()]
 
 
+@pytest.mark.timeout(600)
 def test_every_rule_matches_pytorch(calls):
     splits, failures = Counter(), {}
     for call in calls:

@@ -1,0 +1,25 @@
+"""The public names that work with global tensors. Importing this joins all the layers below it."""
+
+from globalmode import _torch
+from globalmode.convert import from_local, gather, to_global
+from globalmode.dispatch import GlobalTensor, patches
+from globalmode.mode import current_global_mode, data_parallel, global_mode
+
+__all__ = [
+    "GlobalTensor",
+    "current_global_mode",
+    "data_parallel",
+    "from_local",
+    "gather",
+    "global_mode",
+    "to_global",
+]
+
+
+def _teach_compiler() -> None:
+    from globalmode.compiling import frontend  # Most programs never compile.
+
+    frontend.install()
+
+
+patches.register(lambda: _torch.when_compiler_loads(_teach_compiler))

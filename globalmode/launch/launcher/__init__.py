@@ -1,0 +1,1 @@
+"""The process that the user started. It begins in `supervise.launch`."""

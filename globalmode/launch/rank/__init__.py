@@ -1,0 +1,1 @@
+"""The processes that the launcher starts. They begin in `main.main`."""

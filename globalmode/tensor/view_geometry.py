@@ -1,0 +1,183 @@
+"""Where a view lies among the pieces of the tensor that owns the memory.
+
+Every view op comes down to a shape, strides and an offset in its base's memory, so one piece of
+geometry serves them all. Along each split, that memory is a run of equal *periods*, each cut among the
+ranks at the same bytes. A view is split too if those cuts fall between the rows of one of its dimensions.
+"""
+
+from bisect import bisect_right
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+
+from globalmode.comm import world
+from globalmode.layouts import Layout, balanced
+from globalmode.sbp import broadcast, split
+from globalmode.tensor.sharding import Sharding
+from globalmode.tensor.spec import Bits, TensorSpec, make_spec
+from globalmode.tensor.strides import Ints
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class ViewGeometry:
+    """A view's spec and offset, and the strides and offset of its piece within the base's piece.
+
+    A view that no sharding can express is *indirect*: it is broadcast, and a copy of the base's values.
+    """
+
+    spec: TensorSpec
+    offset: int
+    is_direct: bool
+    piece_stride: Ints = ()
+    piece_offset: int = 0
+
+
+class _BaseSplit(NamedTuple):
+    """One split of the base, in bytes: the length of a period, and each piece's bounds within it."""
+
+    dim: int
+    period: int
+    bounds: Ints
+
+
+class _ViewSplit(NamedTuple):
+    """How one split of the base divides the view. `dim` is None if one piece, `owner`, holds it all."""
+
+    dim: int | None
+    extents: Ints = ()
+    cycles: int = 1
+    owner: int = 0
+
+
+@lru_cache(maxsize=4096)
+def locate(
+    base: TensorSpec, shape: Ints, stride: Ints, offset: int, dtype: torch.dtype, bits: Bits
+) -> ViewGeometry:
+    """The geometry of a view. `stride` and `offset` count elements of `dtype`."""
+    if (shape, stride, offset, dtype, bits) == (base.layout.shape, base.stride, 0, base.dtype, base.bits):
+        return ViewGeometry(base, 0, True, base.piece_stride, 0)
+    found = _empty(base, shape) if 0 in shape else _place(base, shape, stride, offset, dtype.itemsize)
+    if found is None or (base.layout.is_partial and dtype != base.dtype):
+        whole = Sharding(Layout.whole(base.layout.placement, shape))
+        return ViewGeometry(make_spec(whole, dtype, stride, bits=bits), offset, is_direct=False)
+    sharding, lopsided, piece_stride, piece_offset = found
+    return ViewGeometry(
+        make_spec(sharding, dtype, stride, lopsided, bits), offset, True, piece_stride, piece_offset
+    )
+
+
+def _empty(base: TensorSpec, shape: Ints) -> tuple[Sharding, bool, Ints, int]:
+    """A view with no elements keeps the base's splits where they still fit, and is otherwise broadcast."""
+    layout = base.layout
+    kept = {
+        dim: extents if shape[dim] else (0,) * len(extents)
+        for dim, extents in layout.cuts.items()
+        if dim < len(shape)
+        and (shape[dim] == 0 or (shape[dim] == layout.shape[dim] and base.sharding.cycles == 1))
+    }
+    sbp = [entry if entry.dim is None or entry.dim in kept else broadcast for entry in layout.sbp]
+    return Sharding(Layout.of(layout.placement, sbp, shape, kept)), False, (), 0
+
+
+def _place(
+    base: TensorSpec, shape: Ints, stride: Ints, offset: int, width: int
+) -> tuple[Sharding, bool, Ints, int] | None:
+    layout = base.layout
+    byte_strides = tuple(pitch * width for pitch in stride)
+    cuts = sorted((_cut(base, dim) for dim in layout.cuts), key=lambda cut: -cut.period)
+    rows = _assign_dims(
+        [_divide(cut, shape, byte_strides, offset * width, width) for cut in cuts], cuts, shape, byte_strides
+    )
+    if rows is None:
+        return None
+    dims = {cut.dim: dim for cut, dim in zip(cuts, rows)}
+    sbp = [entry if entry.dim is None else split(dims[entry.dim]) for entry in layout.sbp]
+    view = Layout.of(layout.placement, sbp, shape, {dim: found.extents for dim, found in rows.items()})
+    cycles = max((found.cycles for found in rows.values()), default=1)
+    if cycles > 1 and len(cuts) > 1:
+        return None
+    lopsided = any(_is_lopsided(base, dim, view, dims[dim]) for dim in dims)
+
+    coordinate = layout.placement.coordinate(world.rank())
+    if coordinate is None or 0 in view.piece_shape(world.rank()):
+        return Sharding(view, cycles), lopsided, (), 0
+    indices = [layout.piece_index(cut.dim, coordinate) for cut in cuts]
+    start = offset * width + sum(
+        view.starts[dim][i] // cycles * byte_strides[dim] for dim, i in zip(rows, indices)
+    )
+    for cut, index in zip(cuts, indices):  # squeeze out the other ranks' bytes, outermost split first
+        own = cut.bounds[index + 1] - cut.bounds[index]
+        if own != cut.period:
+            start = start // cut.period * own + start % cut.period - cut.bounds[index]
+            byte_strides = tuple(
+                pitch if pitch % cut.period else pitch // cut.period * own for pitch in byte_strides
+            )
+    return Sharding(view, cycles), lopsided, tuple(pitch // width for pitch in byte_strides), start // width
+
+
+def _cut(base: TensorSpec, dim: int) -> _BaseSplit:
+    row = max(base.stride[dim], 1) * base.dtype.itemsize
+    bounds = tuple(start // base.sharding.cycles * row for start in base.layout.starts[dim])
+    return _BaseSplit(dim, bounds[-1], bounds)
+
+
+def _divide(cut: _BaseSplit, shape: Ints, byte_strides: Ints, start: int, width: int) -> _ViewSplit | None:
+    """How the cut divides the view, or None if it passes through a row. All lengths are in bytes."""
+    sizes = [stop - begin for begin, stop in pairwise(cut.bounds)]
+    if cut.period in sizes:
+        return _ViewSplit(None, owner=sizes.index(cut.period))
+    inner = [dim for dim, size in enumerate(shape) if size > 1 and byte_strides[dim] % cut.period]
+    phase = start % cut.period
+    end = phase + width + sum((shape[dim] - 1) * byte_strides[dim] for dim in inner)
+    owner = bisect_right(cut.bounds, phase) - 1
+    if end <= cut.bounds[owner + 1]:
+        return _ViewSplit(None, owner=owner)
+    if not inner or any(bound % width for bound in cut.bounds):
+        return None
+    dim = max(inner, key=byte_strides.__getitem__)
+    size, pitch = shape[dim], byte_strides[dim]
+    first_end = end - (size - 1) * pitch
+    if end <= cut.period:
+        firsts = [min(max(-((phase - bound) // pitch), 0), size) for bound in cut.bounds]
+        if any(first and first_end + (first - 1) * pitch > bound for first, bound in zip(firsts, cut.bounds)):
+            return None
+        return _ViewSplit(dim, tuple(stop - begin for begin, stop in pairwise(firsts)))
+    if first_end > pitch or any(bound % pitch for bound in cut.bounds) or size * pitch % cut.period:
+        return None
+    cycles = size * pitch // cut.period
+    return _ViewSplit(dim, tuple(own // pitch * cycles for own in sizes), cycles)
+
+
+def _assign_dims(
+    found: list[_ViewSplit | None], cuts: list[_BaseSplit], shape: Ints, byte_strides: Ints
+) -> dict[int, _ViewSplit] | None:
+    """A view dimension of its own for each cut, in the order of the cuts."""
+    taken = {rows.dim for rows in found if rows is not None}
+    # A view that lies within one piece counts as split on any unused dimension, with the other pieces empty.
+    # Prefer a dimension of size 1, which is probably the batch, and then the outermost.
+    spare = sorted(
+        set(range(len(shape))) - taken,
+        key=lambda dim: (1, -byte_strides[dim]) if shape[dim] > 1 else (0, dim),
+    )
+    result: dict[int, _ViewSplit] = {}
+    for cut, rows in zip(cuts, found):
+        if rows is None or rows.dim in result or (rows.dim is None and not spare):
+            return None
+        if rows.dim is None:
+            dim = spare.pop(0)
+            result[dim] = _ViewSplit(
+                dim, tuple(shape[dim] * (i == rows.owner) for i in range(len(cut.bounds) - 1))
+            )
+        else:
+            result[rows.dim] = rows
+    return result
+
+
+def _is_lopsided(base: TensorSpec, base_dim: int, view: Layout, dim: int) -> bool:
+    extents, size = view.cuts[dim], view.shape[dim]
+    if all(own * base.shape[base_dim] == had * size for own, had in zip(extents, base.layout.cuts[base_dim])):
+        return base.lopsided
+    return extents != balanced(size, *(view.placement.shape[axis] for axis in view.axes(dim)))
