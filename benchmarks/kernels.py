@@ -13,6 +13,7 @@ import math
 import statistics
 import sys
 import time
+import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -21,7 +22,7 @@ from typing import Any, NamedTuple
 import globalmode_kernels as gk
 import torch
 from globalmode_kernels.runtime.drivers import can_launch
-from torch.nn.functional import gelu, group_norm, silu
+from torch.nn.functional import gelu, group_norm, layer_norm, rms_norm, silu
 
 ROTATED_BYTES = 256 << 20
 LARGE_BYTES = 32 << 20
@@ -51,7 +52,60 @@ def ddim_step(sample: torch.Tensor, uncond: torch.Tensor, cond: torch.Tensor) ->
     return 0.8 * (sample - 0.8 * noise) / 0.6 + 0.6 * noise
 
 
+def joint_heads(*inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """What Flux does between its projections and attention."""
+    *streams, weight, cos, sin = inputs
+    results = []
+    for text, image in zip(streams[:2], streams[3:5]):
+        x = torch.cat([rms_norm(run, weight.shape, weight, 1e-6) for run in (text, image)], 1)
+        even, odd = x.unflatten(3, (-1, 2)).unbind(4)
+        turned = torch.stack([-odd, even], 4).flatten(3)
+        results.append((x.float() * cos[:, None] + turned.float() * sin[:, None]).to(x.dtype))
+    return *results, torch.cat([streams[2], streams[5]], 1)
+
+
+def prepared_heads(*inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    *streams, weight, cos, sin = inputs
+    norms = {"weights": [weight] * 2, "appended_weights": [weight] * 2}
+    return gk.prepare_qkv(*streams[:3], appended=streams[3:], rotary=(cos, sin), **norms)
+
+
+def block_cases() -> Iterator[Case]:
+    for batch, tokens, channels in ((2, 256, 1536), (1, 4096, 3072), (1, 32760, 1536)):
+        size, x, row = f"{batch}x{tokens}x{channels}", (batch, tokens, channels), (batch, 1, channels)
+        heads = (channels // 128, 128)
+        qkv = (
+            [(batch, 512, *heads)] * 3 + [(batch, tokens, *heads)] * 3 + [(128,)] + [(512 + tokens, 128)] * 2
+        )
+        yield Case(f"prepare_qkv {size}", prepared_heads, joint_heads, drawing(*qkv))
+        yield Case(
+            f"modulated_layer_norm {size}",
+            gk.modulated_layer_norm,
+            lambda x, scale, shift: layer_norm(x, x.shape[2:]) * (1 + scale) + shift,
+            drawing(x, row, row),
+        )
+        yield Case(f"gated_residual {size}", gk.gated_residual, lambda x, y, g: x + g * y, drawing(x, x, row))
+        yield Case(
+            f"cat_gelu {size}",
+            partial(gk.cat_gelu, approximate="tanh"),
+            lambda first, x: torch.cat([first, gelu(x, approximate="tanh")], 2),
+            drawing(x, (batch, tokens, 4 * channels)),
+        )
+    for x in ((2, 1280, 8, 8), (2, 320, 64, 64), (1, 128, 1024, 1024)):
+        yield Case(
+            f"biased_residual {'x'.join(map(str, x))}",
+            partial(gk.biased_residual, scale=0.5),
+            lambda x, residual, bias: (x + bias[:, None, None] + residual) / 2,
+            drawing(x, x, x[1:2]),
+        )
+
+
+def drawing(*shapes: tuple[int, ...]) -> Callable[[Draw], tuple[torch.Tensor, ...]]:
+    return lambda draw: tuple(draw(*shape) for shape in shapes)
+
+
 def cases() -> Iterator[Case]:
+    yield from block_cases()
     for seq, batch, hidden, heads in ((77, 2, 768, 12), (4096, 2, 320, 8), (2048, 8, 5120, 40)):
         for head_major in (False, True):
             yield Case(
@@ -173,12 +227,13 @@ def main() -> int:
     parser.add_argument("--dtype", choices=["float16", "bfloat16", "float32"], default="float16")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--only", default="", help="run the rows whose name has this text")
+    parser.add_argument("--rows", type=int, help="run no more rows than this")
     parser.add_argument("--rounds", type=int, default=15)
     args = parser.parse_args()
     if args.device == "cuda" and not can_launch():
-        print("This needs an NVIDIA GPU and CuPy (pip install 'globalmode[cuda]').", file=sys.stderr)
+        print("This needs an NVIDIA GPU and CuPy: see docs/gpu.md.", file=sys.stderr)
         return 1
-    chosen = [case for case in cases() if args.only in case.name]
+    chosen = [case for case in cases() if args.only in case.name][: args.rows]
     if not chosen:
         parser.error(f"no row has {args.only!r} in its name")
     warnings.simplefilter("error", gk.KernelWarning)
@@ -188,14 +243,22 @@ def main() -> int:
     print(
         "| op | call, us | eager | compile | device, us | eager | compile | bandwidth |\n" + "|---" * 8 + "|"
     )
-    missed = []
+    missed, failed, meeting = [], 0, 0
     for case in chosen:
-        row, aims = measure(case, torch.device(args.device), getattr(torch, args.dtype), args.rounds)
+        try:
+            row, aims = measure(case, torch.device(args.device), getattr(torch, args.dtype), args.rounds)
+        except Exception as error:
+            traceback.print_exc()
+            print(f"summary: {case.name}: {type(error).__name__}", flush=True)
+            failed += 1
+            continue
         print(row, flush=True)
         missed += aims
+        meeting += not aims
+    print(f"\nsummary: {len(chosen) - failed} of {len(chosen)} rows are right")
     if args.device == "cuda":
-        print("\nAims missed:\n" + "\n".join(missed) if missed else "\nEvery aim is met.")
-    return 0
+        print(f"summary: {meeting} meet every aim", *missed, sep="\n")
+    return 1 if failed else 0
 
 
 if __name__ == "__main__":

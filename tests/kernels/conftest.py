@@ -21,6 +21,8 @@ def emulator(_running_emulator):
     """While this is in use, CPU tensors run the CUDA kernels."""
     _running_emulator.launches.clear()
     _running_emulator.reverse = False
+    for kernel in KERNELS.values():
+        kernel.plans.clear()
     with _running_emulator.serving("cpu"):
         yield _running_emulator
 
@@ -32,3 +34,8 @@ def fresh_emulator(_running_emulator):
     with emulator.serving("cpu"):
         yield emulator
     emulator.close()
+
+
+@pytest.fixture
+def emulator_program():
+    return program_of_all_kernels()

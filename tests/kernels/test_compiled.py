@@ -33,6 +33,8 @@ def test_compiles_to_wide_accesses_without_spills(source, dtype, arch):
         usage = re.search(rf"Function properties for {symbol}\n(.*)", compiled.log)[1]
         assert "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in usage, entry
         code = compiled.ptx.split(f".entry {symbol}(")[1].split(".entry")[0]
+        if entry.function.endswith("_moments"):  # an IEEE division would keep their loops from unrolling
+            assert not re.search(r"(div|rcp)\.rn", code), entry
         if entry.width not in (None, 1):
             assert re.search("ld" + WIDE, code), entry
             assert re.search("st" + WIDE, code) or entry.function.endswith("_moments"), entry
@@ -56,9 +58,10 @@ def test_a_compile_error_shows_the_log(tmp_path, monkeypatch):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="tests/gpu makes these calls for real")
-def test_cupy_accepts_the_launch_up_to_the_missing_driver(monkeypatch):
+def test_cupy_accepts_the_launch_up_to_the_missing_driver(monkeypatch, tmp_path):
     """CuPy's own `Stream` and `Function` check keywords and argument types before they need a GPU."""
     launches, handles = [], [0, 22, 0]
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
 
     class Module:
         def load(self, image):

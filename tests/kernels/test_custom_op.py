@@ -222,6 +222,105 @@ MISTAKES = [
 ]
 
 
+def loose(x, y=None, *, k=1):
+    return x + k
+
+
+def unknown_type(x: Tensor, options: dict):
+    return x + 1
+
+
+def unresolved(x: "Nowhere") -> Tensor:  # noqa: F821
+    return x + 1
+
+
+def wrong_result(x: Tensor) -> Tensor:
+    return x.sum().item()
+
+
+def lazy(x):
+    yield x
+
+
+def defining(function=loose, **options):
+    return lambda: gm.op(**options)(function)
+
+
+def with_rule(*args, **options):
+    return lambda: gm.op(loose).register_rule(gm.Rule(*args, **options) if options else args[0])
+
+
+def decorating():
+    @gm.op(
+        rule="n, n",
+    )
+    def loose(x):
+        return -x
+
+
+NAMED_MISTAKES = [
+    (decorating, "needs one '->'"),
+    (lambda: gm.op(rule=3)(loose), "a rule is a pattern"),
+    (lambda: gm.op(loose, rule="n .. -> n"), "'..' in .* is not a dimension"),
+    (with_rule("a; b -> a"), "commas between tensors"),
+    (with_rule("n _ -> ..."), "no input has"),
+    (with_rule("n _ -> n", sums="_"), "names '_'"),
+    (with_rule("n -> n", batch=["n"]), r"names \['n'\]"),
+    (with_rule("n -> n", linear=["x"]), "names input 'x'"),
+    (with_rule("n -> n", resize=3), "resize= must be a function"),
+    (with_rule("n -> n", flops="many"), "not a count"),
+    (defining(rule=lambda x: None), r"the rule will be called with \(x, y, k=\)"),
+    (defining(host_inputs=1), "host_inputs takes the name of an input"),
+    (defining(host_inputs="k"), "cannot follow the"),
+    (defining(mutates_args=None), "mutates_args takes the name"),
+    (defining(mutates_args="z"), "no such input"),
+    (defining(name=3), "not a string"),
+    (defining(name="aten::add"), "namespace of torch"),
+    (lambda: gm.op(loose).register_fake(lambda x: x), "the fake will be called with"),
+    (lambda: gm.op(loose).register_kernel("gpu"), "gpu"),
+    (lambda: gm.op(loose).register_kernel("cuda:0"), "Leave out its index"),
+    (lambda: gm.op(loose).register_kernel("cpu", 3), "must be a function"),
+    (lambda: gm.op(loose).register_autograd(None), "must be a function"),
+    (lambda: gm.op(loose).register_autograd(print, setup_context=lambda ctx: 0), "setup_context will be"),
+    (lambda: gm.op(mutates_args="x")(loose).register_autograd(print), "takes no backward"),
+    (lambda: gm.op(loose).register_autocast("cpu", "half"), "must be a dtype"),
+    (lambda: gm.op(loose).register_vmap(0), "must be a function"),
+    (lambda: gm.op(rule="n, n, n -> n")(loose)(torch.ones(1)), "names 3 tensor inputs"),
+    (lambda: gm.op(host_inputs="y")(loose)(torch.ones(1), 2**70), "no tensor can hold"),
+]
+MISTAKES += [(mistake, Exception, rf"(?=.*loose\(\)).*{text}") for mistake, text in NAMED_MISTAKES]
+MISTAKES += [
+    (lambda: type("Layer", (), {"f": gm.op(lambda self, x: -x)})().f, TypeError, "an op has no self"),
+    (defining(3), TypeError, "takes a function, not 3"),
+    (defining(unknown_type), ValueError, r"unknown_type\(\).*options has unsupported type"),
+    (defining(unresolved), NameError, r"unresolved\(\).*Nowhere"),
+    (defining(lazy), TypeError, r"lazy\(\): it is a generator"),
+    (defining(torch.sin), ValueError, r"sin\(\) has no signature"),
+    (defining(two, mutates_args="count"), ValueError, r"two\(\).*count"),
+    (lambda: gm.op(wrong_result)(torch.ones(1)), gm.LayoutError, r"wrong_result\(\) returned \(float\)"),
+    (lambda: gm.Rule("n -> n", linear=(0,)), TypeError, r"linear=\(0,\)\) is malformed"),
+    (lambda: gm.register_rule("aten::hypot", "n -> n"), gm.LayoutError, "aten::hypot.* takes 2"),
+]
+
+
+def test_a_refused_rule_leaves_the_old_one():
+    op = gm.op(rule="n, n -> n")(two)
+    with pytest.raises(gm.LayoutError):
+        op.register_rule("m -> m")
+    assert rule_of(op.overload, torch.ones(2), torch.ones(2), 1).outputs == (("n",),)
+
+
+def test_an_op_outlives_another_that_takes_its_name():
+    def times(factor):
+        def scaled(x: Tensor) -> Tensor:
+            return x * factor
+
+        return gm.op(name="globalmode_tests::scaled")(scaled)
+
+    ops = times(2), times(3), torch.ops.globalmode_tests.scaled
+    assert [op(torch.tensor(1)).item() for op in ops] == [2, 3, 3]
+
+
 @pytest.mark.parametrize(("mistake", "error", "message"), MISTAKES)
 def test_mistakes_are_named(mistake, error, message):
     with pytest.raises(error, match=message):

@@ -18,7 +18,7 @@ from tests.kernels.emulator import Emulator, KernelFault, build
 def check(emulator, case, dtype, orders=(False, True)):
     args = arguments(case, dtype)
     expected = expected_of(case, args)
-    for emulator.reverse in orders:
+    for emulator.reverse in orders:  # the second call replays the plan of the first
         got = case.function(*args)
         assert_rounded_once(got, expected, dtype)
     cases.assert_laid_out(case, args, got)
@@ -72,6 +72,10 @@ class TestGroupNorm:
         gk.group_norm_silu(torch.randn(1, 320, 64, 64).half().contiguous(memory_format=layout), 32)
         passes = [blocks for entry, blocks in emulator.launches if entry.width]
         assert len(passes) == 2 and min(passes) >= 2 * emulator.multiprocessors
+
+    def test_a_small_norm_has_a_block_for_each_multiprocessor(self, emulator, layout):
+        gk.group_norm_silu(torch.randn(2, 1280, 8, 8).half().contiguous(memory_format=layout), 32)
+        assert min(blocks for entry, blocks in emulator.launches if entry.width) >= emulator.multiprocessors
 
     def test_a_nan_spoils_only_its_group(self, emulator, layout):
         x = torch.randn(2, 8, 4, 4).contiguous(memory_format=layout)

@@ -38,5 +38,5 @@ def test_sampling_matches_diffusers_and_is_split(scheduler):
     with gm.trace() as log:
         output = output_of("guided_sampling.py", ["--scheduler", scheduler, "--steps", "3"])
     assert difference_in(output) < 1e-4
-    assert "fused 16 group_norm_silu and 4 geglu" in output
+    assert "fused 17 group_norm_silu, 12 biased_residual and 4 geglu" in output
     assert log.split_fraction > 0.9 and not log.fallbacks

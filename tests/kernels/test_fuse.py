@@ -2,7 +2,6 @@ import copy
 import pickle
 import subprocess
 import sys
-from collections import Counter
 
 import globalmode_kernels as gk
 import numpy as np
@@ -13,14 +12,6 @@ from diffusers.models.resnet import ResnetBlock2D
 from torch import nn
 
 from tests.kernels.models import images_of, tiny_pipeline, tiny_unet
-
-
-def calls(emulator):
-    """How often each kernel has run since the last time this was asked."""
-    last_launches = ("contiguous_apply", "channels_last_apply", "geglu")
-    counts = Counter(entry.source.name for entry, _ in emulator.launches if entry.function in last_launches)
-    emulator.launches.clear()
-    return counts
 
 
 def block_and_inputs(cls=ResnetBlock2D, **options):
@@ -35,15 +26,21 @@ def test_a_fused_pipeline_gives_the_same_images_and_can_be_unfused(emulator):
     report = gk.fuse(pipe)
     np.testing.assert_allclose(images_of(pipe, 1), expected, atol=1e-4, rtol=0)
 
-    # Two steps of a UNet with 8 ResNet blocks and 4 feed-forwards, and a decoder with 6 blocks.
-    assert calls(emulator) == {"group_norm_silu": 2 * 16 + 12, "geglu": 2 * 4}
-    assert str(report).startswith("fused 36 group_norm_silu and 4 geglu")
-    assert report.fused["unet.mid_block.resnets.0.norm2"] == "group_norm_silu" and not report.skipped
+    # Two steps of a UNet with 8 ResNet blocks and 4 transformers, and a decoder with 6 blocks.
+    assert emulator.calls() == {
+        "group_norm_silu": 2 * 17 + 13,
+        "biased_residual": 2 * 12 + 6,
+        "geglu": 2 * 4,
+        "guided_step": 2,
+    }
+    assert str(report).startswith("fused 39 group_norm_silu, 22 biased_residual, 4 geglu and 1 guided_step")
+    assert report.fused["unet.mid_block.resnets.0.norm2"] == "group_norm_silu"
+    assert report.skipped["unet.mid_block.attentions.0.norm"] == "no SiLU follows it directly"
     after = pipe.unet.state_dict(keep_vars=True)
     assert list(after) == list(state) and all(after[name] is state[name] for name in state)
 
     report.undo()
-    assert np.array_equal(images_of(pipe, 1), expected) and not calls(emulator)
+    assert np.array_equal(images_of(pipe, 1), expected) and not emulator.calls()
 
 
 def test_gradients_are_those_of_the_unfused_model():
@@ -66,9 +63,9 @@ class Doubling(ResnetBlock2D):
     [
         ({"up": True}, 2, None),
         ({"down": True, "skip_time_act": True, "output_scale_factor": 2.0}, 2, None),
-        ({"time_embedding_norm": "scale_shift"}, 1, "skipped norm2: a scale and shift come before"),
+        ({"time_embedding_norm": "scale_shift"}, 1, "skipped norm2: no SiLU follows it directly"),
         ({"non_linearity": "mish"}, 0, "skipped norm1 and 1 more: the activation is Mish"),
-        ({"cls": Doubling}, 0, "Doubling is a subclass"),
+        ({"cls": Doubling}, 2, None),
     ],
 )
 def test_only_what_the_kernel_computes_is_fused(emulator, options, fused, reason):
@@ -76,7 +73,9 @@ def test_only_what_the_kernel_computes_is_fused(emulator, options, fused, reason
     expected = block(*inputs)
     report = gk.fuse(block)
     torch.testing.assert_close(block(*inputs), expected)
-    assert calls(emulator)["group_norm_silu"] == len(report.fused) == fused
+    assert (
+        emulator.calls()["group_norm_silu"] == list(report.fused.values()).count("group_norm_silu") == fused
+    )
     assert reason in str(report) if reason else not report.skipped
 
 
@@ -87,7 +86,22 @@ def test_a_hook_added_later_still_sees_its_norm(emulator):
     for module in (block, stock):
         module.norm1.register_forward_hook(lambda module, args, output: output + 1)
     torch.testing.assert_close(block(*inputs), stock(*inputs))
-    assert calls(emulator)["group_norm_silu"] == 1
+    assert emulator.calls()["group_norm_silu"] == 1
+
+
+def test_a_pickle_of_the_first_release_loads_fused(emulator):
+    block, inputs = block_and_inputs()
+    gated, x = GEGLU(4, 8), torch.randn(2, 3, 4)
+    expected = block(*inputs), gated(x)
+    # That release fused a block by giving it a class of the same name from a module of its own.
+    saved = pickle.dumps([block, gated], protocol=2)
+    for name in b"resnet\nResnetBlock2D", b"activations\nGEGLU":
+        old = b"globalmode_kernels.fusion.blocks\n" + name.split()[1]
+        saved = saved.replace(b"diffusers.models." + name, old)
+    block, gated = pickle.loads(saved)
+    assert type(block) is ResnetBlock2D and type(gated) is GEGLU
+    torch.testing.assert_close((block(*inputs), gated(x)), expected)
+    assert emulator.calls() == {"group_norm_silu": 2, "biased_residual": 1, "geglu": 1}
 
 
 def test_copies_are_fused_and_independent(emulator):
@@ -98,10 +112,10 @@ def test_copies_are_fused_and_independent(emulator):
     gk.unfuse(block)
     expected = block(*inputs)
     nn.init.zeros_(block.norm1.weight)
-    assert not calls(emulator)
+    assert not emulator.calls()
     for other in copies:
         torch.testing.assert_close(other(*inputs), expected)
-    assert calls(emulator)["group_norm_silu"] == 4
+    assert emulator.calls()["group_norm_silu"] == 4
 
 
 def test_fused_blocks_run_under_autocast_channels_last_and_compile(emulator):
@@ -111,8 +125,9 @@ def test_fused_blocks_run_under_autocast_channels_last_and_compile(emulator):
     with torch.autocast("cpu"):
         torch.testing.assert_close(block(x, temb).float(), expected, atol=0.03, rtol=0)
     torch.testing.assert_close(block(x.contiguous(memory_format=torch.channels_last), temb), expected)
+    assert emulator.calls()["group_norm_silu"] == 4
     torch.testing.assert_close(torch.compile(block, backend="aot_eager", fullgraph=True)(x, temb), expected)
-    assert calls(emulator)["group_norm_silu"] == 6
+    assert not emulator.calls()  # The compiler gets the code as it was written.
 
 
 def test_other_targets():
@@ -129,10 +144,10 @@ def test_fuse_all_reaches_old_and_new_models(emulator, capsys):
         gk.fuse_all()
         torch.testing.assert_close(old(*inputs), expected)
         GEGLU(4, 8)(torch.randn(3, 4))
-        assert calls(emulator) == {"group_norm_silu": 2, "geglu": 1}
+        assert emulator.calls() == {"group_norm_silu": 2, "biased_residual": 1, "geglu": 1}
     finally:
         gk.unfuse_all()
-    assert torch.equal(old(*inputs), expected) and not calls(emulator)
+    assert torch.equal(old(*inputs), expected) and not emulator.calls()
     assert capsys.readouterr().err.count("fused group_norm_silu and geglu") == 1
 
 
@@ -144,8 +159,15 @@ from diffusers.models.attention import FeedForward
 with torch.profiler.profile() as profile:
     FeedForward(4)(torch.ones(1, 4))
 print("geglu ran:", any(event.name == "globalmode_kernels::geglu" for event in profile.events()))
+
+import globalmode_kernels as gk
+class Own(torch.nn.Module):
+    def forward(self, x):
+        a, b = x.chunk(2, -1)
+        return a * torch.nn.functional.gelu(b)
+print(gk.fuse(Own()))
 """)
     command = [sys.executable, "-m", "globalmode", "run", "-n", "1", "--fuse", "script.py"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=200)
-    assert "geglu ran: True" in result.stdout, result.stderr
+    assert "geglu ran: True\nfused 1 geglu" in result.stdout, result.stderr
     assert "fused group_norm_silu and geglu" in result.stderr

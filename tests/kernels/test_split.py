@@ -11,6 +11,7 @@ from globalmode_kernels.runtime.kernel import KERNELS
 
 import globalmode as gm
 from globalmode import global_mode, sbp
+from globalmode.engine import value_checks
 from tests.harness import on_ranks
 from tests.kernels import cases, models
 
@@ -41,6 +42,15 @@ CALLS = {
     "guided_step": (gk.guided_step, 3, 0, lambda: [torch.tensor(3.0), cases.COEFFICIENTS.clone()]),
     "fused_qkv_reshape": (cases.qkv, 3, 1, lambda: [2, True]),
 }
+
+
+@on_ranks(2)
+def test_ranks_meet_after_a_users_op_but_not_after_a_kernel():
+    x, before = gm.to_global(torch.randn(4, 6), gm.placement("cpu"), sbp.split(0)), value_checks.made
+    gk.geglu(x)
+    assert value_checks.made == before
+    gm.op(lambda rows: rows * 2, rule="n _ -> n _")(x)
+    assert value_checks.made > before
 
 
 @on_ranks(2, 3)
@@ -169,3 +179,49 @@ def test_a_rule_that_does_not_fit_the_call_is_an_error():
         gm.op(rule="n -> n")(lambda x: -x)(x)
     with pytest.raises(gm.LayoutError, match="does not fit results"):
         gm.op(rule="n _ -> n")(lambda x: -x)(x)
+
+
+MISFITS = [
+    ("n -> n", lambda x: -x),
+    ("n _ -> n", lambda x: -x),
+    ("n d -> n d", lambda x: x.T.clone()),
+    ("n d -> n d", lambda x: x[:1].clone()),
+    ("n d -> n d", lambda x: torch.cat([x, x])),
+    ("n d -> n d", lambda x: torch.from_numpy(np.tile(x.numpy(), (2, 1)))),
+    (lambda x: "n d, n d -> n d", lambda x: -x),
+    (lambda x: "n d -> n d, n d", lambda x: -x),
+    (lambda x: "n d", lambda x: -x),
+    (lambda x: 3, lambda x: -x),
+    (lambda x: x.sum().item(), lambda x: -x),
+    (gm.Rule("n d -> n d", resize=lambda sizes: {"rows": sizes["n"]}), lambda x: -x),
+]
+
+
+@on_ranks(2)
+@pytest.mark.parametrize(("rule", "body"), MISFITS)
+def test_a_rule_that_does_not_fit_is_reported_with_the_ops_name(rule, body):
+    def misfit(x):
+        return body(x)
+
+    x = gm.to_global(torch.ones(4, 3), gm.placement("cpu"), sbp.split(0))
+    with pytest.raises((RuntimeError, TypeError), match=r"misfit\(\)"):
+        gm.op(rule=rule)(misfit)(x)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize(
+    ("rule", "body", "layout"),
+    [
+        ("n d -> d", lambda x: x.sum(0), sbp.broadcast),
+        ("... -> ", lambda x: x.sum(), sbp.broadcast),
+        ("n d -> m d", lambda x: x.cumsum(0), sbp.broadcast),
+        ("n _ -> n n", lambda x: x @ x.T, sbp.broadcast),
+        ("n d -> n d, d", lambda x: (-x, x.sum(0)), sbp.broadcast),
+        (gm.Rule("... -> ", sums="..."), lambda x: x.sum(), sbp.partial_sum),
+    ],
+)
+def test_a_split_that_could_only_be_wrong_is_not_made(rule, body, layout):
+    x = torch.randn(4, 3)
+    got = gm.op(rule=rule)(body)(gm.to_global(x, gm.placement("cpu"), sbp.split(0)))
+    torch.testing.assert_close(gm.gather(got), body(x))
+    assert cases.results(got)[-1].sbp == (layout,)

@@ -40,14 +40,19 @@ INLINE void narrow(float x, float& to) { to = x; }
 INLINE void narrow(float x, __half& to) { to = __float2half_rn(x); }
 INLINE void narrow(float x, __nv_bfloat16& to) { to = __float2bfloat16_rn(x); }
 
-// All arithmetic is in float32, between these two.
-template <int N, typename T>
-INLINE Pack<float, N> load_floats(const T* from) {
-    const Pack<T, N> stored = load<N>(from);
+template <typename T, int N>
+INLINE Pack<float, N> widen(const Pack<T, N>& stored) {
     Pack<float, N> floats;
 #pragma unroll
     for (int i = 0; i < N; ++i) floats.at[i] = widen(stored.at[i]);
     return floats;
+}
+
+// All arithmetic is in float32, between these two.
+template <int N, typename T>
+INLINE Pack<float, N> load_floats(const T* from) {
+    const Pack<T, N> stored = load<N>(from);
+    return widen(stored);
 }
 
 template <typename T, int N>
@@ -57,6 +62,33 @@ INLINE void store_floats(T* to, const Pack<float, N>& floats) {
     for (int i = 0; i < N; ++i) narrow(floats.at[i], stored.at[i]);
     store(to, stored);
 }
+
+template <int N>
+INLINE void add(Pack<float, N>& to, const Pack<float, N>& other) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) to.at[i] += other.at[i];
+}
+
+template <int N>
+INLINE void multiply(Pack<float, N>& to, const Pack<float, N>& other) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) to.at[i] *= other.at[i];
+}
+
+// Weights, gates and the like are of type T, or float32 as under autocast.
+// A kernel's `floats` has one bit for each such operand, set for float32.
+template <int N, typename T>
+INLINE Pack<float, N> load_operand(const void* values, i64 is_float, i64 at) {
+    if (is_float) return load<N>(static_cast<const float*>(values) + at);
+    return load_floats<N>(static_cast<const T*>(values) + at);
+}
+
+template <typename T>
+INLINE float operand_or(float absent, const void* values, i64 is_float, i64 at) {
+    return values ? load_operand<1, T>(values, is_float, at).at[0] : absent;
+}
+
+INLINE float exact_gelu(float x) { return 0.5f * x * (1.0f + erff(x * 0.70710678118654752f)); }
 
 INLINE i64 smaller(i64 a, i64 b) { return a < b ? a : b; }
 

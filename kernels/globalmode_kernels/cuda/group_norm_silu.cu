@@ -1,16 +1,23 @@
-// silu(group_norm(x)). A batch of one has too few groups to fill a GPU with a block each, so groups are cut
-// into chunks: one kernel takes each chunk's moments, and the next joins them.
+// silu(group_norm(x + conv_bias + embedding)). A batch of one has too few groups to fill a GPU with a block
+// each, so groups are cut into chunks: one kernel takes each chunk's moments, and the next joins them.
 #include "moments.cuh"
 
-// Room for 64 registers. Left to itself, the assembler spills a few to fit more blocks on a multiprocessor.
-#define NORM_KERNEL __global__ void __launch_bounds__(BLOCK, 4)
-
-// A weight or a bias: absent, of type T, or float32 as under autocast.
+// What there is for each channel. Any of the four may be null.
 template <typename T>
-INLINE float parameter(const void* values, i64 is_float, i64 channel, float absent) {
-    if (!values) return absent;
-    return is_float ? static_cast<const float*>(values)[channel] : widen(static_cast<const T*>(values)[channel]);
-}
+struct Operands {
+    const void *weights, *biases, *conv_biases, *embeddings;
+    i64 floats, embedding_stride;
+
+    INLINE float weight(i64 channel) const { return operand_or<T>(1.0f, weights, floats & 1, channel); }
+    INLINE float bias(i64 channel) const { return operand_or<T>(0.0f, biases, floats & 2, channel); }
+    // What is added to x before the norm. It moves a channel's mean, and leaves its spread alone.
+    INLINE float added(i64 sample, i64 channel) const {
+        return operand_or<T>(0.0f, conv_biases, floats & 4, channel) +
+               operand_or<T>(0.0f, embeddings, floats & 8, sample * embedding_stride + channel);
+    }
+};
+
+#define OPERANDS const void *weights, const void *biases, const void *conv_biases, const void *embeddings
 
 // The mean is subtracted first: folded into the shift, a large one would cancel the result's digits.
 INLINE float norm_silu(float x, float mean, float scale, float shift) {
@@ -20,59 +27,95 @@ INLINE float norm_silu(float x, float mean, float scale, float shift) {
 
 // Contiguous: a group is `length` neighbouring elements. Block b has chunk b % chunks of group b / chunks.
 
+// Steps through a group by a block's width, and knows the channel without a division at each step.
+template <int N>
+struct Walk {
+    i64 at, channel, pixel, pixels;
+    int channels_per_step, pixels_per_step;
+
+    INLINE Walk(i64 start, i64 first_channel, i64 pixels) : at(start + threadIdx.x * N), pixels(pixels) {
+        channel = first_channel + at / pixels, pixel = at % pixels;
+        channels_per_step = BLOCK * N / pixels, pixels_per_step = BLOCK * N % pixels;
+    }
+    INLINE void step() {
+        at += BLOCK * N, pixel += pixels_per_step;
+        const bool wraps = pixel >= pixels;
+        channel += channels_per_step + wraps, pixel -= wraps ? pixels : 0;
+    }
+};
+
 template <int N, typename T>
-INLINE Moments own_moments(const T* __restrict__ group, i64 start, i64 stop) {
+INLINE Moments own_moments(const T* __restrict__ group, Walk<N> walk, i64 stop, const Operands<T>& operands,
+                           i64 sample) {
+    // Loads come first, four at a time, so that they are in flight together whatever the compiler unrolls.
+    constexpr int AHEAD = 4;
     Moments own = {};
-#pragma unroll 4
-    for (i64 at = start + threadIdx.x * N; at < stop; at += BLOCK * N) {
-        own = join(own, moments_of(load_floats<N>(group + at)));
+#pragma unroll 1
+    while (walk.at < stop) {
+        Pack<T, N> packs[AHEAD];
+#pragma unroll
+        for (int i = 0; i < AHEAD; ++i) {
+            packs[i] = load<N>(group + smaller(walk.at + i * BLOCK * N, stop - N));
+        }
+#pragma unroll
+        for (int i = 0; i < AHEAD; ++i) {
+            if (walk.at >= stop) break;
+            Moments part = moments_of(widen(packs[i]));
+            part.mean += operands.added(sample, walk.channel);
+            own = join(own, part);
+            walk.step();
+        }
     }
     return own;
 }
 
 template <typename T, int N>
-NORM_KERNEL contiguous_moments(const T* __restrict__ x, Moments* __restrict__ partials, i64 length,
-                               i64 chunks, i64 chunk_length) {
+NORM_KERNEL contiguous_moments(const T* __restrict__ x, Moments* __restrict__ partials, OPERANDS, i64 length,
+                               i64 chunks, i64 chunk_length, i64 groups, i64 pixels, i64 floats,
+                               i64 embedding_stride, float) {
+    const Operands<T> operands = {weights, biases, conv_biases, embeddings, floats, embedding_stride};
     const i64 group = blockIdx.x / chunks, start = blockIdx.x % chunks * chunk_length;
     const i64 stop = smaller(start + chunk_length, length);
-    const Moments all = join_block(own_moments<N>(x + group * length, start, stop));
+    const Walk<N> walk(start, group % groups * (length / pixels), pixels);
+    const Moments all = join_row(own_moments(x + group * length, walk, stop, operands, group / groups));
     if (threadIdx.x == 0) partials[blockIdx.x] = all;
 }
 
-// With one chunk per group, `partials` is null and this kernel is the only one.
+// For small groups `partials` is null, and this kernel is the only one.
 template <typename T, int N>
-NORM_KERNEL contiguous_apply(const T* __restrict__ x, const Moments* __restrict__ partials,
-                             const void* __restrict__ weight, const void* __restrict__ bias,
-                             T* __restrict__ out, i64 length, i64 chunks, i64 chunk_length, i64 groups,
-                             i64 pixels, i64 is_float, float eps) {
+__global__ void __launch_bounds__(BLOCK, 3)  // needs a few more than 64 registers
+contiguous_apply(const T* __restrict__ x, const Moments* __restrict__ partials, OPERANDS, T* __restrict__ out,
+                 i64 length, i64 chunks, i64 chunk_length, i64 groups, i64 pixels, i64 floats,
+                 i64 embedding_stride, float eps) {
+    const Operands<T> operands = {weights, biases, conv_biases, embeddings, floats, embedding_stride};
     // Last block first: what the previous kernel read last is the most likely to be still in the cache.
     const i64 block = gridDim.x - 1 - blockIdx.x;
     const i64 group = block / chunks, start = block % chunks * chunk_length;
     const i64 stop = smaller(start + chunk_length, length);
+    const i64 sample = group / groups, first_channel = group % groups * (length / pixels);
     x += group * length;
     out += group * length;
 
     Moments own = {};
     if (partials) {
+#pragma unroll 1
         for (i64 chunk = threadIdx.x; chunk < chunks; chunk += BLOCK) {
             own = join(own, partials[group * chunks + chunk]);
         }
     } else {
-        own = own_moments<N>(x, start, stop);
+        own = own_moments(x, Walk<N>(0, first_channel, pixels), length, operands, sample);
     }
-    const Moments all = join_block(own);
+    const Moments all = join_row(own);
     const float inverse = inverse_deviation(all, eps);
 
-    const i64 first_channel = group % groups * (length / pixels);
 #pragma unroll 2
-    for (i64 at = start + threadIdx.x * N; at < stop; at += BLOCK * N) {
-        Pack<float, N> pack = load_floats<N>(x + at);
-        const i64 channel = first_channel + at / pixels;
-        const float scale = inverse * parameter<T>(weight, is_float, channel, 1.0f);
-        const float shift = parameter<T>(bias, is_float, channel, 0.0f);
+    for (Walk<N> walk(start, first_channel, pixels); walk.at < stop; walk.step()) {
+        Pack<float, N> pack = load_floats<N>(x + walk.at);
+        const float mean = all.mean - operands.added(sample, walk.channel);
+        const float scale = inverse * operands.weight(walk.channel), shift = operands.bias(walk.channel);
 #pragma unroll
-        for (int i = 0; i < N; ++i) pack.at[i] = norm_silu(pack.at[i], all.mean, scale, shift);
-        store_floats(out + at, pack);
+        for (int i = 0; i < N; ++i) pack.at[i] = norm_silu(pack.at[i], mean, scale, shift);
+        store_floats(out + walk.at, pack);
     }
 }
 
@@ -104,7 +147,7 @@ NORM_KERNEL channels_last_moments(const T* __restrict__ x, Moments* __restrict__
     for (i64 pixel = tile.start + threadIdx.y; pixel < tile.stop; pixel += blockDim.y) {
         const Pack<float, N> pack = load_floats<N>(x + (tile.sample * pixels + pixel) * channels + tile.channel);
         count += 1.0f;
-        const float share = 1.0f / count;
+        const float share = count > 1.0f ? __fdividef(1.0f, count) : 1.0f;
 #pragma unroll
         for (int i = 0; i < N; ++i) {
             const float gap = pack.at[i] - mean.at[i];
@@ -130,22 +173,28 @@ NORM_KERNEL channels_last_moments(const T* __restrict__ x, Moments* __restrict__
 
 // One block per sample and group. Writes affine[sample][mean, scale or shift][channel].
 template <typename T>
-NORM_KERNEL channels_last_affine(const Moments* __restrict__ partials, const void* __restrict__ weight,
-                                 const void* __restrict__ bias, float* __restrict__ affine, i64 channels,
-                                 i64 chunks, i64 groups, i64 is_float, float eps) {
+NORM_KERNEL channels_last_affine(const Moments* __restrict__ partials, OPERANDS, float* __restrict__ affine,
+                                 i64 channels, i64 chunks, i64 groups, i64 floats, i64 embedding_stride,
+                                 float eps) {
+    const Operands<T> operands = {weights, biases, conv_biases, embeddings, floats, embedding_stride};
     const i64 width = channels / groups;
     const i64 sample = blockIdx.x / groups, first = blockIdx.x % groups * width;
     Moments own = {};
+#pragma unroll 1
     for (i64 at = threadIdx.x; at < chunks * width; at += BLOCK) {
-        own = join(own, partials[(sample * chunks + at / width) * channels + first + at % width]);
+        const i64 channel = first + at % width;
+        Moments part = partials[(sample * chunks + at / width) * channels + channel];
+        part.mean += operands.added(sample, channel);
+        own = join(own, part);
     }
-    const Moments all = join_block(own);
+    const Moments all = join_row(own);
     const float inverse = inverse_deviation(all, eps);
     affine += sample * 3 * channels;
+#pragma unroll 1
     for (i64 channel = first + threadIdx.x; channel < first + width; channel += BLOCK) {
-        affine[channel] = all.mean;
-        affine[channels + channel] = inverse * parameter<T>(weight, is_float, channel, 1.0f);
-        affine[2 * channels + channel] = parameter<T>(bias, is_float, channel, 0.0f);
+        affine[channel] = all.mean - operands.added(sample, channel);
+        affine[channels + channel] = inverse * operands.weight(channel);
+        affine[2 * channels + channel] = operands.bias(channel);
     }
 }
 

@@ -2,7 +2,10 @@
 // a mean, and parts are joined by the formula of Chan, Golub and LeVeque.
 #pragma once
 
-#include "common.cuh"
+#include "rows.cuh"
+
+// Room for 64 registers. Left to itself, the assembler spills a few to fit more blocks on a multiprocessor.
+#define NORM_KERNEL __global__ void __launch_bounds__(BLOCK, 4)
 
 struct Moments {
     float count, mean, m2;  // m2 is the sum of squared distances from the mean
@@ -10,7 +13,8 @@ struct Moments {
 
 INLINE Moments join(const Moments& a, const Moments& b) {
     const float count = a.count + b.count;
-    const float share = count > 0.0f ? b.count / count : 0.0f;
+    // An IEEE division has a slow branch, which would keep the callers' loops from unrolling.
+    const float share = a.count > 0.0f ? __fdividef(b.count, count) : 1.0f;
     const float gap = b.mean - a.mean;
     return {count, a.mean + gap * share, a.m2 + b.m2 + (gap * share) * (gap * a.count)};
 }
@@ -30,20 +34,6 @@ INLINE float inverse_deviation(const Moments& moments, float eps) {
     return rsqrtf(moments.m2 / moments.count + eps);
 }
 
-// Joins the moments of a 1-d block's threads, and gives all of them the same result. Call it once per kernel.
-INLINE Moments join_block(Moments own) {
-    __shared__ Moments of_warp[BLOCK / WARP];
-#pragma unroll
-    for (int distance = WARP / 2; distance > 0; distance /= 2) {
-        const Moments other = {__shfl_xor_sync(0xffffffffu, own.count, distance),
-                               __shfl_xor_sync(0xffffffffu, own.mean, distance),
-                               __shfl_xor_sync(0xffffffffu, own.m2, distance)};
-        own = join(own, other);
-    }
-    if (threadIdx.x % WARP == 0) of_warp[threadIdx.x / WARP] = own;
-    __syncthreads();
-    Moments all = of_warp[0];
-#pragma unroll
-    for (int warp = 1; warp < BLOCK / WARP; ++warp) all = join(all, of_warp[warp]);
-    return all;
+INLINE Moments shuffled(const Moments& own, int distance) {
+    return {shuffled(own.count, distance), shuffled(own.mean, distance), shuffled(own.m2, distance)};
 }

@@ -1,13 +1,15 @@
 """Fusing one pipeline or module, and undoing it."""
 
-import sys
+import itertools
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
 
+from globalmode_kernels.fusion.calls import MARK
+from globalmode_kernels.fusion.findings import Findings, examine
+from globalmode_kernels.fusion.patches import patched
 from globalmode_kernels.runtime.drivers import can_launch
 
 
@@ -16,16 +18,15 @@ class Fusion:
     """What `fuse` did. As a context manager, it undoes that on leaving."""
 
     fused: dict[str, str] = field(default_factory=dict)
-    """The kernel that now serves each module, by the module's name."""
+    """The kernel at each place, by the name of a module there. A name's second use ends in `#2`."""
     skipped: dict[str, str] = field(default_factory=dict)
     """Why each module that might have been fused was not."""
-    _changed: list[tuple[nn.Module, type[nn.Module]]] = field(default_factory=list)
+    _changed: list[Any] = field(default_factory=list)
 
     def undo(self) -> None:
-        """Restore the modules that this call changed."""
+        """Restore the modules that this call was the first to fuse."""
         while self._changed:
-            module, stock = self._changed.pop()
-            module.__class__ = stock
+            vars(self._changed.pop()).pop(MARK, None)
 
     def __enter__(self) -> "Fusion":
         return self
@@ -34,66 +35,63 @@ class Fusion:
         self.undo()
 
     def __repr__(self) -> str:
-        counts = " and ".join(f"{n} {kernel}" for kernel, n in Counter(self.fused.values()).most_common())
-        lines = [f"fused {counts}{where_kernels_run()}" if counts else "fused nothing"]
+        counts = [f"{n} {kernel}" for kernel, n in Counter(self.fused.values()).most_common()]
+        listed = " and ".join(filter(None, [", ".join(counts[:-1]), *counts[-1:]]))
+        lines = [f"fused {listed}{where_kernels_run()}" if counts else "fused nothing"]
         for reason, count in Counter(self.skipped.values()).items():
-            first = next(name for name, why in self.skipped.items() if why == reason)
+            first = next(name for name, why in self.skipped.items() if why == reason) or "the module itself"
             lines.append(f"skipped {first}{f' and {count - 1} more' if count > 1 else ''}: {reason}")
         return "\n".join(lines)
 
+    def _add(self, findings: Findings, names: dict[int, str], owner: str) -> None:
+        for part, kernel in findings.fused:
+            name = key = names.get(id(part), owner)
+            uses = 1
+            while key in self.fused:
+                key = f"{name}#{(uses := uses + 1)}"
+            self.fused[key] = kernel
+        self.skipped |= {names.get(id(part), owner): reason for part, reason in findings.skipped}
+
 
 def fuse(target: Any) -> Fusion:
-    """Swap `group_norm_silu` and `geglu` into the ResNet blocks and feed-forwards of a pipeline or module.
+    """Use the kernels in a pipeline or module, wherever its own code has the ops that one of them does.
 
-    This works in place. Parameters, submodules and `state_dict` stay as they are.
+    This works in place. Classes, parameters, submodules and `state_dict` stay as they are.
     """
-    report = Fusion()
-    for name, module, stock, fused in _blocks(target):
-        obstacles = {_joined(name, part): why for part, why in fused.obstacles(module).items()}
-        if type(module) not in (stock, fused):
-            obstacles = {name: f"{type(module).__name__} is a subclass, and may compute something else"}
-        elif "forward" in vars(module) and type(module) is stock:
-            obstacles = {name: "its forward has been replaced, as offloading does; fuse before that"}
-        report.fused |= {part: fused.kernel for part, why in obstacles.items() if why is None}
-        report.skipped |= {part: why for part, why in obstacles.items() if why is not None}
-        if None in obstacles.values() and type(module) is stock:
-            module.__class__ = fused
-            report._changed.append((module, stock))
+    report, groups = Fusion(), _owners(target)
+    names = {id(owner): name for group in groups for name, owner in group}
+    if not isinstance(target, nn.Module) and hasattr(target, "scheduler"):
+        names[id(target.scheduler)] = "scheduler"
+    for group in groups:
+        examined = [(name, owner, examine(owner)) for name, owner in group]
+        # A pipeline is rewritten whatever its scheduler, which may be swapped. A model needs a kernel.
+        is_served = any(found.fused or not isinstance(owner, nn.Module) for _, owner, found in examined)
+        for name, owner, findings in examined:
+            report._add(findings, names, name)
+            if is_served and findings.sites:
+                report._changed += [owner] * (MARK not in vars(owner))
+                vars(owner)[MARK] = tuple(patched(method, sites) for method, sites in findings.sites.items())
     return report
 
 
 def unfuse(target: Any) -> None:
-    """Restore every block of a pipeline or module that `fuse` changed."""
-    for _, module, stock, fused in _blocks(target):
-        if type(module) is fused:
-            module.__class__ = stock
+    """Restore every part of a pipeline or module that `fuse` changed."""
+    for _, owner in itertools.chain(*_owners(target)):
+        vars(owner).pop(MARK, None)
 
 
 def where_kernels_run() -> str:
     return "" if can_launch() else " (as PyTorch references: the CUDA kernels need an NVIDIA GPU and CuPy)"
 
 
-def _blocks(target: Any) -> Iterator[tuple[str, nn.Module, type[nn.Module], Any]]:
-    """Each block in the target, with its name, its class in diffusers and the fused form of that."""
+def _owners(target: Any) -> list[list[tuple[str, Any]]]:
+    """The named modules of each model in the target. A pipeline comes first, in a list of its own."""
     if isinstance(target, nn.Module):
-        root = {"": target}
-    elif isinstance(getattr(target, "components", None), dict):
-        root = {name: part for name, part in target.components.items() if isinstance(part, nn.Module)}
-    else:
+        return [list(target.named_modules())]
+    if not isinstance(getattr(target, "components", None), dict):
         raise TypeError(
             f"fusing takes a diffusers pipeline or a torch.nn.Module, not {type(target).__name__}."
         )
-    if "diffusers" not in sys.modules:
-        return
-    from globalmode_kernels.fusion.blocks import FUSED
-
     seen: set[nn.Module] = set()
-    for prefix, part in root.items():
-        for name, module in part.named_modules(seen, prefix):
-            for stock, fused in FUSED.items():
-                if isinstance(module, stock):
-                    yield name, module, stock, fused
-
-
-def _joined(prefix: str, name: str) -> str:
-    return ".".join(filter(None, (prefix, name)))
+    roots = {name: part for name, part in target.components.items() if isinstance(part, nn.Module)}
+    return [[("", target)], *(list(root.named_modules(seen, name)) for name, root in roots.items())]

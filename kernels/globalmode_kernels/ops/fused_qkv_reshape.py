@@ -1,16 +1,16 @@
 """Splitting queries, keys and values into heads, in one launch instead of three copies."""
 
-import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
-from globalmode.rules.rule import Rule
-from globalmode_kernels.ops.checks import FLOATS, check_alike, check_divides
+from globalmode import Rule
+from globalmode_kernels.ops.checks import FLOATS, are_mixed_by_autocast, check_alike, check_divides
 from globalmode_kernels.runtime.kernel import Draw, Kernel
-from globalmode_kernels.runtime.program import BLOCK, Driver, Entry, Source, blocks_for, pack_width
+from globalmode_kernels.runtime.plan import Plan
+from globalmode_kernels.runtime.program import BLOCK, Entry, Source, blocks_for, pack_width
 
 SOURCE = Source("fused_qkv_reshape", packed=("fused_qkv_reshape",), dtypes=FLOATS)
 Three = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
@@ -29,9 +29,14 @@ def fused_qkv_reshape(
     >>> fused_qkv_reshape(q, k, v, 2, head_major=True)[0].shape
     torch.Size([2, 2, 5, 4])
     """
-    _check(q, k, v, num_heads, head_major)
-    num_heads, head_major = int(num_heads), bool(head_major)
+    if are_mixed_by_autocast(q, k, v):  # the kernel takes one dtype, and each result keeps its own
+        _check(q, k, v, num_heads, head_major, may_mix=True)
+        return reference(q, k, v, int(num_heads), bool(head_major))
+    if type(num_heads) is not int or type(head_major) is not bool:
+        _check(q, k, v, num_heads, head_major)
+        num_heads, head_major = int(num_heads), bool(head_major)
     if _is_view(q, num_heads, head_major) and all(_is_view(x, num_heads, head_major) for x in (k, v)):
+        _check(q, k, v, num_heads, head_major)
         return (
             _view(q, num_heads, head_major),
             _view(k, num_heads, head_major),
@@ -41,8 +46,12 @@ def fused_qkv_reshape(
     return result
 
 
-def _check(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, num_heads: int, head_major: bool) -> None:
-    check_alike("fused_qkv_reshape", q=q, k=k, v=v)
+def _check(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, num_heads: int, head_major: bool, may_mix: bool = False
+) -> None:
+    check_alike("fused_qkv_reshape", may_mix, q=q, k=k, v=v)
+    if isinstance(head_major, (str, list, tuple)):
+        raise TypeError(f"fused_qkv_reshape() takes True or False for head_major, not {head_major!r}.")
     if q.ndim != 3:
         raise ValueError(f"fused_qkv_reshape() takes [seq, batch, hidden] tensors, but q is {list(q.shape)}.")
     check_divides("fused_qkv_reshape", "num_heads", num_heads, "the hidden size", q.shape[2])
@@ -74,7 +83,11 @@ def _strides(strides: Sequence[int], head_dim: int, head_major: bool) -> Four:
 
 
 def _is_view(x: torch.Tensor, num_heads: int, head_major: bool) -> bool:
-    """Whether `_view` is contiguous."""
+    """Whether `_view` is contiguous. The arguments have not been checked yet."""
+    if not isinstance(x, torch.Tensor) or x.layout != torch.strided or x.is_nested:
+        return False
+    if x.ndim != 3 or num_heads < 1:
+        return False
     if not head_major:
         return x.is_contiguous()
     shape, expected = _shape(x.shape, num_heads, True), 1
@@ -91,19 +104,20 @@ def _fake(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, num_heads: int, hea
 
 
 def _launch(
-    driver: Driver, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, num_heads: int, head_major: bool
+    plan: Plan, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, num_heads: int, head_major: bool
 ) -> Three:
-    outs = _fake(q, k, v, num_heads, head_major)
+    shape = _shape(q.shape, num_heads, head_major)
+    first = plan.empty(shape)
+    outs = first, plan.empty_like(first), plan.empty_like(first)
     if count := q.numel():
         tensors = (q, k, v, *outs)
         sizes, step = _geometry(q.shape, (q.stride(), k.stride(), v.stride()), num_heads, head_major)
         width = pack_width(tensors, step)
         entry = Entry(SOURCE, "fused_qkv_reshape", q.dtype, width)
-        driver.launch(entry, blocks_for(count, width), (BLOCK, 1), (*tensors, count, *sizes))
+        plan.launch(entry, blocks_for(count, width), (BLOCK, 1), tensors, count, *sizes)
     return outs
 
 
-@functools.lru_cache(maxsize=256)
 def _geometry(
     shape: tuple[int, ...], strides: tuple[tuple[int, ...], ...], num_heads: int, head_major: bool
 ) -> tuple[tuple[int, ...], int]:

@@ -8,7 +8,8 @@ from torch.nn.functional import gelu
 
 from globalmode_kernels.ops.checks import check_floats, widened
 from globalmode_kernels.runtime.kernel import Draw, Kernel
-from globalmode_kernels.runtime.program import BLOCK, Driver, Entry, Source, blocks_for, pack_width
+from globalmode_kernels.runtime.plan import Plan
+from globalmode_kernels.runtime.program import BLOCK, Entry, Source, blocks_for, pack_width
 
 SOURCE = Source("geglu", packed=("geglu",))
 
@@ -19,7 +20,6 @@ def geglu(x: torch.Tensor) -> torch.Tensor:
     >>> geglu(torch.tensor([2.0, 3.0, 10.0, 0.0]))
     tensor([20.,  0.])
     """
-    _check(x)
     result: torch.Tensor = KERNEL(x)
     return result
 
@@ -40,19 +40,25 @@ def _fake(x: torch.Tensor) -> torch.Tensor:
     return x.new_empty((*x.shape[:-1], x.shape[-1] // 2))
 
 
-def _launch(driver: Driver, x: torch.Tensor) -> torch.Tensor:
-    out = _fake(x)
+def _launch(plan: Plan, x: torch.Tensor) -> torch.Tensor:
+    half = x.shape[-1] // 2
+    out = plan.empty((*x.shape[:-1], half))
     if count := out.numel():
-        half = out.shape[-1]
-        row_stride = 2 * half
-        if not x.is_contiguous():
-            x = x.reshape(-1, 2 * half)
-            x = x if x.stride(1) == 1 else x.contiguous()
-            row_stride = x.stride(0)
+        if (row_stride := _row_stride(x)) is None:
+            x, row_stride = plan.copied(x), 2 * half
         width = pack_width((x, out), half, row_stride)
         entry = Entry(SOURCE, "geglu", x.dtype, width)
-        driver.launch(entry, blocks_for(count, width), (BLOCK, 1), (x, out, count // half, half, row_stride))
+        plan.launch(entry, blocks_for(count, width), (BLOCK, 1), (x, out), count // half, half, row_stride)
     return out
+
+
+def _row_stride(x: torch.Tensor) -> int | None:
+    """The step from each row to the next, if there is one step and the rows have no gaps."""
+    try:
+        rows = x.view(-1, x.shape[-1])
+    except RuntimeError:
+        return None
+    return rows.stride(0) if rows.stride(1) == 1 else None
 
 
 def _samples(draw: Draw) -> Iterator[tuple[Any, ...]]:

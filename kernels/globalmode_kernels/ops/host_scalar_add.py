@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
-from globalmode_kernels.ops.checks import check_floats, check_host_scalar, widened
+from globalmode_kernels.ops.checks import check_floats, check_host_scalar, check_readable, widened
 from globalmode_kernels.runtime.kernel import Draw, Kernel
-from globalmode_kernels.runtime.program import BLOCK, Driver, Entry, Source, blocks_for, pack_width
+from globalmode_kernels.runtime.plan import Plan
+from globalmode_kernels.runtime.program import BLOCK, Entry, Source, blocks_for, pack_width
 
 SOURCE = Source("host_scalar_add", packed=("host_scalar_add",))
 
@@ -18,7 +19,6 @@ def host_scalar_add(x: torch.Tensor, scalar: torch.Tensor | float) -> torch.Tens
     >>> host_scalar_add(torch.zeros(2), torch.tensor(1.5))
     tensor([1.5000, 1.5000])
     """
-    _check(x, scalar)
     result: torch.Tensor = KERNEL(x, scalar)
     return result
 
@@ -26,6 +26,7 @@ def host_scalar_add(x: torch.Tensor, scalar: torch.Tensor | float) -> torch.Tens
 def _check(x: torch.Tensor, scalar: torch.Tensor | float) -> None:
     check_floats("host_scalar_add", "x", x)
     check_host_scalar("host_scalar_add", "scalar", scalar)
+    check_readable("host_scalar_add", "scalar", scalar, x)
 
 
 def reference(x: torch.Tensor, scalar: torch.Tensor) -> torch.Tensor:
@@ -36,13 +37,16 @@ def _fake(x: torch.Tensor, scalar: torch.Tensor) -> torch.Tensor:
     return x.new_empty(x.shape)
 
 
-def _launch(driver: Driver, x: torch.Tensor, scalar: torch.Tensor) -> torch.Tensor:
-    x = x.contiguous()
-    out = _fake(x, scalar)
+def _read_host(x: torch.Tensor, scalar: torch.Tensor | float) -> tuple[float]:
+    return (scalar if isinstance(scalar, float) else float(scalar.item()),)
+
+
+def _launch(plan: Plan, x: torch.Tensor, scalar: torch.Tensor) -> torch.Tensor:
+    x, out = plan.copied(x), plan.empty(x.shape)
     if count := x.numel():
         width = pack_width((x, out))
         entry = Entry(SOURCE, "host_scalar_add", x.dtype, width)
-        driver.launch(entry, blocks_for(count, width), (BLOCK, 1), (x, out, count, float(scalar.item())))
+        plan.launch(entry, blocks_for(count, width), (BLOCK, 1), (x, out), count)
     return out
 
 
@@ -71,5 +75,6 @@ KERNEL = Kernel(
     rule="... -> ...",
     samples=_samples,
     host_inputs=("scalar",),
+    read_host=_read_host,
 )
 KERNEL.op.register_autograd(_backward, setup_context=_setup_context)

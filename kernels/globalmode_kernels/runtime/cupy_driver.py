@@ -6,12 +6,12 @@ from typing import Any
 import torch
 
 from globalmode._torch import cuda_stream_handle
-from globalmode_kernels.runtime.nvrtc import compile_source
+from globalmode_kernels.runtime.cache import load_or_compile
 from globalmode_kernels.runtime.program import Argument, Entry, packed
 
 
 class CupyDriver:
-    """Runs kernels on one GPU. Each `.cu` file is compiled at its first launch with a dtype."""
+    """Runs kernels on one GPU. Each `.cu` file is loaded at its first launch with a dtype."""
 
     def __init__(self, device: torch.device) -> None:
         self._cuda = import_module("cupy.cuda")
@@ -42,9 +42,9 @@ class CupyDriver:
         function((blocks,), block, packed(args), stream=self._streams[handle])
 
     def _load(self, wanted: Entry) -> Any:
-        compiled = compile_source(wanted.source, wanted.dtype, self._arch)
+        image, symbols = load_or_compile(wanted.source, wanted.dtype, self._arch)
         module = self._cuda.Module()
-        module.load(compiled.image)
+        module.load(image)
         # Each function keeps its module loaded.
-        self._functions.update({entry: module.get_function(name) for entry, name in compiled.symbols.items()})
+        self._functions.update({entry: module.get_function(name) for entry, name in symbols.items()})
         return self._functions[wanted]

@@ -1,7 +1,7 @@
 """A `.cu` file for one dtype, and the arithmetic that its launchers share."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -12,6 +12,7 @@ import torch
 SOURCES = Path(__file__).parent.parent / "cuda"
 BLOCK = 256
 """Threads per block, as in common.cuh."""
+WARP = 32
 PACK_BYTES = 16
 MOST_BLOCKS = 2**31 - 1
 C_TYPES = {
@@ -21,7 +22,7 @@ C_TYPES = {
     torch.float64: "double",
 }
 
-Argument = torch.Tensor | int | float | None
+Argument = torch.Tensor | int | float | np.generic | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,33 +68,54 @@ class Driver(Protocol):
         """Start the kernel on the device's current stream. `blocks` is at least 1."""
 
 
-def packed(args: Iterable[Argument]) -> tuple[np.generic, ...]:
+def packed(args: Iterable[Any]) -> tuple[np.generic, ...]:
     """The arguments as the kernels declare them: pointers, `i64` and `float`. CuPy checks none of this."""
-    return tuple([_PACKERS.get(type(arg), _pointer)(arg) for arg in args])
+    return tuple([arg if type(arg) in _PACKED else _PACKERS.get(type(arg), _pointer)(arg) for arg in args])
 
 
-def _pointer(tensor: torch.Tensor | None) -> np.uint64:
-    return _unsigned(0 if tensor is None else tensor.data_ptr())
+def _pointer(tensor: torch.Tensor) -> np.uint64:
+    return _unsigned(tensor.data_ptr())
 
 
-# Sizes and addresses repeat from step to step, and looking a NumPy scalar up is faster than making it.
+# Addresses repeat from step to step, and looking a NumPy scalar up is faster than making it.
 _unsigned = functools.lru_cache(maxsize=4096)(np.uint64)
+_PACKED = frozenset([np.int64, np.float32])
 _PACKERS: dict[type, Callable[[Any], np.generic]] = {
-    int: functools.lru_cache(maxsize=4096)(np.int64),
+    int: np.int64,
     bool: np.int64,
     float: np.float32,
+    type(None): {None: np.uint64(0)}.__getitem__,
 }
 
 
-def pack_width(tensors: tuple[torch.Tensor, ...], *steps: int) -> int:
+def pack_width(tensors: Sequence[torch.Tensor | None], *steps: int) -> int:
     """How many elements to move at once: 16 bytes if the tensors' starts and all `steps` allow, else one."""
+    assert tensors[0] is not None
     itemsize = tensors[0].itemsize
     bits = 0
     for tensor in tensors:
-        bits |= tensor.data_ptr()
+        bits |= 0 if tensor is None else tensor.data_ptr()
     for step in steps:
         bits |= step * itemsize
     return 1 if bits % PACK_BYTES else PACK_BYTES // itemsize
+
+
+def float_bits(*operands: torch.Tensor | None) -> int:
+    """One bit for each small operand, from the lowest: set if it is float32, else it has the element type."""
+    return sum(1 << at for at, t in enumerate(operands) if t is not None and t.dtype == torch.float32)
+
+
+def row_strides(tensor: torch.Tensor | None) -> tuple[int, int]:
+    """The steps between samples and between tokens of `[batch, tokens, ...]`. Broadcast ones are zero."""
+    if tensor is None:
+        return 0, 0
+    return tensor.stride(0) * (tensor.shape[0] > 1), tensor.stride(1) * (tensor.shape[1] > 1)
+
+
+def row_block(packs: int) -> tuple[int, int]:
+    """For rows.cuh: the threads that share a row, each with two to four of its packs, and a block's rows."""
+    lanes = min(BLOCK, 1 << (ceil_div(packs, 4) - 1).bit_length())
+    return lanes, BLOCK // lanes
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -11,6 +11,7 @@ import os
 import shutil
 import subprocess
 import tempfile
+from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
@@ -69,6 +70,12 @@ class Emulator:
     def serving(self, device):
         with mock.patch.dict(drivers.DRIVERS, {torch.device(device): self}):
             yield self
+
+    def calls(self):
+        """How often each kernel has run since this was last asked. A norm may take several launches."""
+        last = [entry for entry, _ in self.launches if not entry.function.endswith(("_moments", "_affine"))]
+        self.launches.clear()
+        return Counter(entry.source.name for entry in last)
 
     def is_capturing(self):
         return self.capturing

@@ -21,7 +21,7 @@ Index threadIdx, blockIdx, blockDim, gridDim;
 
 namespace {
 
-constexpr int MOST_THREADS = 256, LANES = 32, MOST_ARGUMENTS = 32, MOST_ENTRIES = 256;
+constexpr int MOST_THREADS = 256, LANES = 32, MOST_ARGUMENTS = 64, MOST_ENTRIES = 256;
 constexpr size_t STACK_BYTES = 1 << 16, GUARD_BYTES = size_t(1) << 34;
 
 enum State { RUNNABLE, AT_SHUFFLE, AT_BARRIER, DONE };
