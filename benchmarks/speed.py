@@ -21,6 +21,8 @@ import torch.distributed as dist
 import globalmode as gm
 from benchmarks import workloads as w
 
+WARM_CALLS = 3  # after the first; a module is replayed from its fourth call on
+
 
 @dataclass
 class Measured:
@@ -70,9 +72,10 @@ def measure(work):
     first_call, results = {}, {}
     for way, function in work.ways.items():
         first_call[way], _ = timed(function)
-        results[way] = function()
+        for _ in range(WARM_CALLS):
+            results[way] = function()
     if gm.rank() == 0:
-        expected = results.get(w.ALONE, results.get(w.PLAIN, results.get(w.DDP)))
+        expected = results.get(w.ALONE, results.get(w.PLAIN, results.get(w.DDP, results.get(w.BY_HAND))))
         for way, result in results.items():
             limit = work.tolerance * expected.abs().max().item()
             torch.testing.assert_close(

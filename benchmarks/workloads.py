@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import itertools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -9,10 +11,15 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from accelerate import PartialState
+from diffusers import FluxTransformer2DModel
 from transformers import (
     AutoModel,
     AutoModelForCausalLM,
     AutoTokenizer,
+    BertConfig,
+    BertModel,
+    LlamaConfig,
+    LlamaForCausalLM,
     ResNetConfig,
     ResNetForImageClassification,
 )
@@ -189,7 +196,115 @@ def resnet(images_per_rank):
     )
 
 
+def narrow(name, model, inputs, output):
+    """One call of a model so narrow that the host is the limit, beside the same call on a rank's own rows."""
+    own = {key: value.tensor_split(gm.world_size())[gm.rank()] for key, value in inputs.items()}
+
+    @torch.no_grad()
+    def ours():
+        with gm.global_mode():
+            return output(model, inputs).to_local()
+
+    ways = {BY_HAND: torch.no_grad()(lambda: output(model, own)), OURS: ours}
+    return Workload(name, ways, rounds=21, calls=5)
+
+
+def flux():
+    torch.manual_seed(0)
+    sizes = {"attention_head_dim": 16, "joint_attention_dim": 32, "pooled_projection_dim": 32}
+    model = FluxTransformer2DModel(in_channels=4, num_attention_heads=2, axes_dims_rope=(4, 4, 8), **sizes)
+    rows = gm.world_size()
+    inputs = {
+        "hidden_states": torch.randn(rows, 16, 4),
+        "encoder_hidden_states": torch.randn(rows, 8, 32),
+        "pooled_projections": torch.randn(rows, 32),
+        "timestep": torch.rand(rows),
+    }
+    ids = {"img_ids": torch.randn(16, 3), "txt_ids": torch.randn(8, 3)}
+    return narrow("narrow Flux, 57 blocks", model.eval(), inputs, lambda m, given: m(**given, **ids).sample)
+
+
+def bert():
+    torch.manual_seed(0)
+    model = BertModel(BertConfig(vocab_size=100, hidden_size=32, num_attention_heads=2, intermediate_size=64))
+    ids = torch.randint(100, (2 * gm.world_size(), 12))
+    mask = (torch.arange(12) < torch.tensor([12, 7] * gm.world_size())[:, None]).long()
+    inputs = {"input_ids": ids, "attention_mask": mask}
+    return narrow("narrow BERT, padded", model.eval(), inputs, lambda m, given: m(**given).last_hidden_state)
+
+
+class Block(torch.nn.Module):
+    def __init__(self, width, heads):
+        super().__init__()
+        self.heads = heads
+        self.norms = torch.nn.ModuleList(torch.nn.LayerNorm(width) for _ in range(2))
+        self.qkv, self.out = torch.nn.Linear(width, 3 * width), torch.nn.Linear(width, width)
+        self.up, self.down = torch.nn.Linear(width, 4 * width), torch.nn.Linear(4 * width, width)
+
+    def forward(self, x):
+        rows, length, width = x.shape
+        q, k, v = self.qkv(self.norms[0](x)).view(rows, length, 3, self.heads, -1).permute(2, 0, 3, 1, 4)
+        scores = q @ k.transpose(-2, -1) / math.sqrt(q.size(-1))
+        scores = scores.masked_fill(torch.ones(length, length, dtype=torch.bool).triu(1), -math.inf)
+        x = x + self.out((scores.softmax(-1) @ v).transpose(1, 2).reshape(rows, length, width))
+        return x + self.down(F.gelu(self.up(self.norms[1](x))))
+
+
+def transformer():
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Embedding(100, 32), *(Block(32, 2) for _ in range(12)))
+    inputs = {"input": torch.randint(100, (2 * gm.world_size(), 12))}
+    return narrow("a hand-written transformer", model, inputs, lambda m, given: m(**given))
+
+
+def narrow_llama():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = LlamaConfig(vocab_size=100, num_hidden_layers=8, pad_token_id=0, eos_token_id=None, **sizes)
+    return LlamaForCausalLM(config)
+
+
+def llama_generate():
+    model, prompts = narrow_llama().eval(), torch.randint(1, 100, (2 * gm.world_size(), 1000))
+    lengths = {way: itertools.count(5, 3) for way in (BY_HAND, OURS)}
+
+    def generated(way, rows):
+        ids = rows[:, : next(lengths[way])].clone()
+        return model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=16)[:, -16:]
+
+    def ours():
+        with gm.global_mode():
+            return gm.gather(generated(OURS, prompts)).tensor_split(gm.world_size())[gm.rank()]
+
+    ways = {BY_HAND: lambda: generated(BY_HAND, prompts.tensor_split(gm.world_size())[gm.rank()]), OURS: ours}
+    return Workload("narrow Llama generate, a new prompt length each call", ways, rounds=21, tolerance=0)
+
+
+def llama_training():
+    model, ids = narrow_llama(), torch.randint(1, 100, (2 * gm.world_size(), 12))
+    wrapped = torch.nn.parallel.DistributedDataParallel(copy.deepcopy(model))
+    optimizers = {net: torch.optim.AdamW(net.parameters(), lr=1e-9) for net in (model, wrapped)}
+
+    def step(net, rows):
+        optimizers[net].zero_grad()
+        net(rows, labels=rows).loss.backward()
+        optimizers[net].step()
+        return list(net.parameters())[-1].grad
+
+    def ours():
+        with gm.global_mode():
+            return step(model, ids)
+
+    ways = {DDP: lambda: step(wrapped, ids.tensor_split(gm.world_size())[gm.rank()]), OURS: ours}
+    return Workload("narrow Llama, an AdamW step", ways, rounds=21, calls=5, tolerance=1e-3)
+
+
 WORKLOADS = {
+    "flux": flux,
+    "bert": bert,
+    "transformer": transformer,
+    "llama-generate": llama_generate,
+    "llama-training": llama_training,
     "unet": tiny_unet,
     "ddpm": ddpm,
     "sd4": functools.partial(stable_diffusion, 4, steps=2),

@@ -3,7 +3,8 @@
 from globalmode import _torch
 from globalmode.convert import from_local, gather, to_global
 from globalmode.dispatch import GlobalTensor, patches
-from globalmode.mode import current_global_mode, data_parallel, global_mode
+from globalmode.mode import current_global_mode, global_mode
+from globalmode.programs.hook import data_parallel, intercept_module_calls
 
 __all__ = [
     "GlobalTensor",
@@ -23,3 +24,4 @@ def _teach_compiler() -> None:
 
 
 patches.register(lambda: _torch.when_compiler_loads(_teach_compiler))
+patches.register(intercept_module_calls)

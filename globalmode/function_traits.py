@@ -54,6 +54,8 @@ _READS_MEMORY = """
 @dataclass(frozen=True, slots=True)
 class Traits:
     name: str
+    bare_name: str
+    """Without underscores, so that `add_` and `__add__` are "add". Empty unless it is one of torch's own."""
     is_question: bool
     any_number: bool
     is_piecewise: bool
@@ -86,6 +88,7 @@ def traits_of(func: Any) -> Traits:
     )
     traits = Traits(
         name=name,
+        bare_name=bare,
         is_question=is_torch and name in _QUESTIONS.split(),
         any_number=bare in _ELEMENTWISE.split(),
         is_piecewise=bare in _PIECEWISE.split() and not writes_first,

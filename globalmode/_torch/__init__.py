@@ -131,13 +131,16 @@ def call_context() -> object:
     """The settings, grad mode aside, that change what a torch function does."""
     if _forward_ad._current_level >= 0 or is_in_transform():
         return TRANSFORMED
+    return (_default_dtype(), autocast_dtypes()) if _any_autocast() else _default_dtype()
+
+
+def autocast_dtypes() -> tuple[tuple[str, torch.dtype], ...]:
+    """Each type of device on which autocast is on, with the dtype that it casts to."""
     if not _any_autocast():
-        return _default_dtype()
-    casts = [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")]
+        return ()
     extension = extension_device_type()
-    if hasattr(torch, extension):
-        casts.append(torch.is_autocast_enabled(extension) and torch.get_autocast_dtype(extension))
-    return torch.get_default_dtype(), *casts
+    kinds = ["cpu", "cuda", *[extension] * hasattr(torch, extension)]
+    return tuple((kind, torch.get_autocast_dtype(kind)) for kind in kinds if torch.is_autocast_enabled(kind))
 
 
 def set_bits(tensor: torch.Tensor, bits: tuple[bool, bool]) -> torch.Tensor:
@@ -278,6 +281,10 @@ def remove_mode(mode: torch.overrides.TorchFunctionMode) -> None:
 
 def is_op(value: object) -> bool:
     return isinstance(value, torch._ops.OpOverload)
+
+
+def is_op_or_packet(value: object) -> bool:
+    return issubclass(type(value), torch._ops.OpOverload | torch._ops.OpOverloadPacket)
 
 
 def is_fake(tensor: torch.Tensor) -> bool:

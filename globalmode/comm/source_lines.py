@@ -33,7 +33,7 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 @lru_cache(maxsize=4096)
 def is_machinery(file: str) -> bool:
     """Whether a file belongs to us, torch, NumPy or Python itself."""
-    if file.startswith(_MACHINERY) or file.startswith(("<frozen", "<eval_with_key>")):
+    if file.startswith(_MACHINERY) or file.startswith(("<frozen", "<eval_with_key>", "<program>")):
         return True
     return file.startswith(_STANDARD_LIBRARY) and "site-packages" not in file
 
@@ -43,10 +43,10 @@ _pinned: SourceLine | None = None
 
 
 @contextmanager
-def pinned() -> Iterator[None]:
-    """Keep the present caller while generated code runs, whose files and lines differ between ranks."""
+def pinned(line: SourceLine | None = None) -> Iterator[None]:
+    """Keep a line, or the present caller, while generated code runs, whose lines differ between ranks."""
     global _pinned
-    outer, _pinned = _pinned, caller()
+    outer, _pinned = _pinned, line or caller()
     try:
         yield
     finally:

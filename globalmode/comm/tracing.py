@@ -43,8 +43,30 @@ class Work:
     source: SourceLine
 
 
+@dataclass(frozen=True)
+class Replay:
+    """A call of a module that ran as a program."""
+
+    module: str
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """A module whose calls recur but do not become a program."""
+
+    module: str
+    reason: str
+    source: SourceLine
+
+    def __str__(self) -> str:
+        return f"{self.source}: {self.module} runs op by op, because {self.reason}"
+
+
+Event = Collective | Fallback | Work | Replay | Refusal
+
+
 class Listener(Protocol):
-    def add(self, event: Collective | Fallback | Work) -> None: ...
+    def add(self, event: Event) -> None: ...
 
 
 listeners: list[Listener] = []
@@ -57,6 +79,8 @@ class Trace:
 
     collectives: list[Collective] = field(default_factory=list)
     fallbacks: list[Fallback] = field(default_factory=list)
+    replays: list[str] = field(default_factory=list)
+    refusals: list[Refusal] = field(default_factory=list)
     flops: int = 0
     own_flops: int = 0
     split_flops: int = 0
@@ -70,11 +94,15 @@ class Trace:
         """The share of convolution, matmul and attention arithmetic that was split among ranks."""
         return self.split_flops / self.flops if self.flops else 0.0
 
-    def add(self, event: Collective | Fallback | Work) -> None:
+    def add(self, event: Event) -> None:
         if isinstance(event, Collective):
             self.collectives.append(event)
         elif isinstance(event, Fallback):
             self.fallbacks.append(event)
+        elif isinstance(event, Replay):
+            self.replays.append(event.module)
+        elif isinstance(event, Refusal):
+            self.refusals.append(event)
         else:
             self.flops += event.flops
             self.own_flops += event.own_flops
@@ -95,7 +123,17 @@ def trace() -> Iterator[Trace]:
         listeners.remove(log)
 
 
-def emit(event: Collective | Fallback | Work) -> None:
+@contextmanager
+def only(*chosen: Listener) -> Iterator[None]:
+    """Keep events from the other listeners, for work that the user's program has not asked for."""
+    others, listeners[:] = listeners[:], chosen
+    try:
+        yield
+    finally:
+        listeners[:] = others
+
+
+def emit(event: Event) -> None:
     for listener in listeners:
         listener.add(event)
 

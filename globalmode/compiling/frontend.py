@@ -18,16 +18,17 @@ from globalmode.engine import commands
 from globalmode.mode import context, moves, sources
 from globalmode.mode.block import DISABLED, Block
 from globalmode.paths import PACKAGE
+from globalmode.programs import hook
 from globalmode.tensor import strides
 from globalmode.tensor.metadata import spec_of
 
 # Code that has to see real tensors: a call into it breaks the graph. The rest is written to be traced.
 _NOT_TRACED = """
     _torch arguments.py boxing cache.py comm compiling convert dispatch dtensor.py engine function_traits.py
-    layouts mode rules tensor
+    layouts mode programs rules tensor
 """
-_TRACED = ["parallel.py", "traceable.py"]
-_ENTRIES = (torch_function, torch_dispatch, context.Mode.__torch_function__)
+_TRACED = ["hook.py", "traceable.py"]
+_ENTRIES = (torch_function, torch_dispatch, context.Mode.__torch_function__, hook.ModuleCalls.__get__)
 
 
 def install() -> None:

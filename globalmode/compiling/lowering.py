@@ -5,8 +5,7 @@ are fake, and what happens to the pieces is recorded.
 """
 
 import operator
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -161,7 +160,7 @@ def lower(graph: fx.GraphModule, block: Block, inputs: Sequence[Any]) -> Lowered
         return [chain.token, *_describe(results, values, lowered)]
 
     checks_before = value_checks.made
-    with agreement.muted(), _listening(lowered):
+    with agreement.muted(), tracing.only(lowered):
         lowered.graph = compiler.record_graph(on_pieces, fakes, _REPLACEMENTS)
     lowered.checks_values = value_checks.made > checks_before
     _return_draws(lowered)
@@ -169,15 +168,6 @@ def lower(graph: fx.GraphModule, block: Block, inputs: Sequence[Any]) -> Lowered
     lowered.reads_offsets = not as_strided.without_strides(lowered.graph.graph)
     lowered.graph.recompile()
     return lowered
-
-
-@contextmanager
-def _listening(lowered: Lowered) -> Iterator[None]:
-    others, tracing.listeners[:] = tracing.listeners[:], [lowered]
-    try:
-        yield
-    finally:
-        tracing.listeners[:] = others
 
 
 def report(lowered: Lowered) -> None:

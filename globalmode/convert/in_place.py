@@ -19,17 +19,12 @@ from globalmode.tensor.global_tensor import attributes_of, swap_shards
 from globalmode.tensor.metadata import spec_of
 from globalmode.tensor.sharding import Sharding
 
-conversions = 0
-"""How many tensors have been converted, for whoever remembers that a module's weights are plain."""
-
 
 def become(tensor: Tensor, value: GlobalTensor) -> tuple[Tensor, Tensor]:
     """Make the leaf `tensor` be `value`. Returns what it was, which a graph may still use, and what it is.
 
     The second is the same object as `tensor`, unless torch refuses that.
     """
-    global conversions
-    conversions += 1
     cls, is_parameter, attributes = type(tensor), isinstance(tensor, nn.Parameter), attributes_of(tensor)
     value.requires_grad_(tensor.requires_grad)
     if getattr(tensor, "grad_dtype", tensor.dtype) != tensor.dtype:

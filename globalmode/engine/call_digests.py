@@ -35,7 +35,8 @@ def _text(call: Call) -> str:
     words = []
     for entry in call.arguments:
         if isinstance(entry, ViewGeometry):
-            words.append(f"{entry.spec} at {entry.offset}")
+            # A result may be a view where it was made op by op, and a base where the call was cached.
+            words.append(f"{entry.spec} at {entry.offset}" if entry.offset else str(entry.spec))
         elif isinstance(entry, tuple):
             words.append(describe(*entry[:2]))
         elif isinstance(entry, TensorSpec | int | str):

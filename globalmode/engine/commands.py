@@ -174,7 +174,7 @@ def run_op(op: Op, args: Args, kwargs: Kwargs) -> Any:
 
 @_command
 def replay(program: Callable[..., R], *args: Any) -> R:
-    """Run many ops at once, by code that was prepared for them: a compiled graph, or a checked module.
+    """Run many ops at once, by code that was prepared for them: a compiled graph, or a module's program.
 
     The program works on pieces, and has to hash its inputs and report its arithmetic itself.
     """
@@ -343,6 +343,11 @@ def report(*, fallback: str | None = None, flops: int = 0) -> None:
         tracing.record_fallback(fallback)
     if flops:
         tracing.record_work(flops, flops, is_split=False)
+
+
+def digest() -> int:
+    """It changes with each command that all ranks have to issue together."""
+    return agreement.stamp()
 
 
 def is_traced() -> bool:

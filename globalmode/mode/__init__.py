@@ -2,6 +2,5 @@
 
 from globalmode.mode.block import Block, current_global_mode
 from globalmode.mode.context import global_mode
-from globalmode.mode.parallel import data_parallel
 
-__all__ = ["Block", "current_global_mode", "data_parallel", "global_mode"]
+__all__ = ["Block", "current_global_mode", "global_mode"]

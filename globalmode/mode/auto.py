@@ -21,7 +21,6 @@ from globalmode.dispatch.torch_function import call
 from globalmode.engine import commands
 from globalmode.layouts import Layout, Placement, balanced
 from globalmode.mode.block import Block
-from globalmode.mode.parallel import adopt_stock_classes
 from globalmode.sbp import split
 from globalmode.tensor.metadata import is_foreign
 from globalmode.tensor.sharding import Sharding
@@ -148,20 +147,26 @@ def _samples(tensor: Tensor, dim: int) -> int:
 def _heavy(block: Block, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if args and isinstance(args[0], GlobalTensor) and not args[0].global_layout.is_broadcast:
         return call(func, args, kwargs)
-    tensors = operands(args, kwargs)
-    spread = [tensor for tensor in tensors if isinstance(tensor, GlobalTensor)]
-    if any(not tensor.global_layout.is_broadcast for tensor in spread):
-        return call(func, args, kwargs)
-    placement = spread[0].placement if spread else block.placement
-    assert placement is not None
-    split = {}
-    is_traced = _torch.call_context() is _torch.TRANSFORMED or _torch.is_recording()
-    if block.splits and len(placement.flat) > 1 and not is_traced:
-        with _torch.no_torch_function():
-            split = {id(found[0]): _split(*found, placement) for found in find_batch(func, args, kwargs)}
+    split = {id(whole): result for whole, _, result in split_batch(block, func, args, kwargs)}
     if not split:
         return _counted(block, func, args, kwargs)
-    return call(func, *substituted(args, kwargs, [split.get(id(tensor), tensor) for tensor in tensors]))
+    return call(func, *substituted(args, kwargs, [split.get(id(t), t) for t in operands(args, kwargs)]))
+
+
+def split_batch(
+    block: Block, func: Any, args: Any, kwargs: dict[str, Any]
+) -> list[tuple[Tensor, int, GlobalTensor]]:
+    """Split heavy work unless it is split already. Gives each operand, its samples, and what replaces it."""
+    spread = [tensor for tensor in operands(args, kwargs) if isinstance(tensor, GlobalTensor)]
+    if not block.splits or func not in _HEAVY or not all(t.global_layout.is_broadcast for t in spread):
+        return []
+    placement = spread[0].placement if spread else block.placement
+    assert placement is not None
+    if len(placement.flat) == 1 or _torch.call_context() is _torch.TRANSFORMED or _torch.is_recording():
+        return []
+    with _torch.no_torch_function():
+        found = find_batch(func, args, kwargs)
+        return [(whole, samples, _split(whole, dim, samples, placement)) for whole, dim, samples in found]
 
 
 def find_batch(func: Any, args: Any, kwargs: dict[str, Any]) -> list[tuple[Tensor, int, int]]:
@@ -179,7 +184,6 @@ def find_batch(func: Any, args: Any, kwargs: dict[str, Any]) -> list[tuple[Tenso
 def _split(tensor: Tensor, dim: int, samples: int, placement: Placement) -> GlobalTensor:
     if not isinstance(tensor, GlobalTensor):
         commands.compare(tensor)
-    adopt_stock_classes()  # a script imports them after its block has begun
     return redistribute.borrowed(
         tensor, between_samples(placement, tensor.device.type, tuple(tensor.shape), dim, samples)
     )

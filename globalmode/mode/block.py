@@ -3,10 +3,8 @@
 import sys
 import threading
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
 from types import FrameType
@@ -32,7 +30,7 @@ class Block:
     # Whether the placement was given. If not, tensors stay on the devices that the code asks for.
     moves: bool = field(default=False, repr=False)
     splits: bool = field(default=False, repr=False)  # whether heavy work splits whole tensors
-    adopts_stock: bool = field(default=False, repr=False)
+    replays: bool = field(default=False, repr=False)  # whether calls of modules become programs unasked
 
     @cached_property
     def is_explicit(self) -> bool:
@@ -185,39 +183,6 @@ def current_global_mode() -> Block:
 def is_in_block() -> bool:
     """Whether the running code is in any block, if only `global_mode(False)`."""
     return thread.mode is not None and thread.mode.innermost() is not None
-
-
-@contextmanager
-def suspended() -> Iterator[None]:
-    """As if the thread were in no block: nothing is intercepted."""
-    # Autograd's own threads have the mode on their stack, though not in `thread`.
-    active = [mode for mode in _torch.function_modes() if isinstance(mode, OpenBlocks)]
-    own, thread.mode = thread.mode, None
-    for mode in active:
-        _torch.remove_mode(mode)
-    try:
-        yield
-    finally:
-        thread.mode = own
-        for mode in active:
-            mode.__enter__()  # type: ignore[no-untyped-call]
-            if mode.varies:
-                mode.update()
-
-
-@contextmanager
-def splitting_nothing() -> Iterator[None]:
-    """The present block, except that no tensor is made global or split."""
-    mode, block = thread.mode, current_global_mode()
-    if mode is None or not block.is_enabled:
-        yield
-        return
-    whole = replace(block, sbp=(auto,) * len(block.sbp), splits=False, adopts_stock=False)
-    entry = mode.open(whole, sys._getframe())
-    try:
-        yield
-    finally:
-        mode.close(entry)
 
 
 def _leave_blocks() -> None:

@@ -18,7 +18,6 @@ from globalmode.layouts import Placement, naming, sbp_tuple
 from globalmode.mode import auto, decorating, moves, sources
 from globalmode.mode.block import DISABLED, Block, Entry, OpenBlocks, thread
 from globalmode.mode.encoders import keep_encoder_padding
-from globalmode.mode.parallel import adopt_stock_classes
 from globalmode.mode.torchscript import count_torchscript
 from globalmode.sbp import Sbp, split
 from globalmode.sbp import auto as auto_sbp
@@ -37,7 +36,7 @@ class global_mode:
     which splits their batch. Without a placement, all ranks take part and no tensor changes its device.
     `global_mode(False)` is local again, and OneFlow's `global_mode(True, placement=..., sbp=...)` works.
 
-    Under `sbp.auto`, stock diffusers models run as after `gm.data_parallel`, unless `data_parallel=False`.
+    Calls of modules that recur are recorded and replayed as programs, unless `data_parallel=False`.
 
     It is also a decorator, of functions, generators and their `async` kinds. Blocks nest. Each belongs to
     the thread, asyncio task or generator that opens it.
@@ -76,8 +75,6 @@ class global_mode:
             patches.apply()
             keep_encoder_padding()
             count_torchscript()
-        if block.adopts_stock:
-            adopt_stock_classes()
         mode, caller = thread.mode, sys._getframe(1)
         if mode is None:
             mode = thread.mode = Mode().__enter__()  # type: ignore[no-untyped-call]
@@ -117,7 +114,7 @@ def _block(placement: Placement | None, sbp: object, data_parallel: bool) -> Blo
             f"sbp {entries} mixes auto with other entries. Use sbp.auto alone, or name every axis."
         )
     is_auto = auto_sbp in entries
-    return Block(True, where, entries, placement is not None, is_auto, is_auto and data_parallel)
+    return Block(True, where, entries, placement is not None, is_auto, data_parallel)
 
 
 class Mode(OpenBlocks):

@@ -24,7 +24,7 @@ def _functions(namespace: Any, names: str) -> list[Any]:
 
 # These can be made piece by piece.
 _CONSTANT: dict[Any, Any] = {torch.empty: None, torch.zeros: 0, torch.ones: 1, torch.full: ...}
-_UNINITIALISED = [
+UNINITIALISED = [
     *_functions(torch, "empty empty_strided empty_permuted empty_like"),
     *_functions(Tensor, "new_empty new_empty_strided"),
 ]
@@ -38,7 +38,7 @@ _PATTERNED = [
 ]
 FACTORIES = {
     *_CONSTANT,
-    *_UNINITIALISED,
+    *UNINITIALISED,
     *_RANDOM,
     *_SHARING,
     *_PATTERNED,
@@ -82,7 +82,7 @@ def _plain(block: Block, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if device is not None and callers.is_bookkeeping():
         device = None
     result = _local(block, func, args, kwargs)
-    if func in _UNINITIALISED:
+    if func in UNINITIALISED:
         _equalise(result)
     if device is None or result.device == device or isinstance(result, GlobalTensor):
         return result
@@ -153,7 +153,7 @@ def _spread(block: Block, func: Any, whole: Tensor, args: Any, destination: torc
         return whole
     if func in _RANDOM:
         commands.compare(whole, func.__name__, is_random=True)
-    elif func not in _UNINITIALISED:
+    elif func not in UNINITIALISED:
         commands.compare(whole, f"the result of {func.__name__}()")
     sharding = block.sharding(tuple(whole.shape), whole.device.type, can_sum=whole.dtype != torch.bool)
     may_share = func in _SHARING and bool(args) and not isinstance(args[0], list | tuple | int | float)

@@ -1,5 +1,6 @@
 """Remembering, on a plain tensor's storage, that the ranks have compared its values."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -37,6 +38,11 @@ def note_copy(source: Tensor, copy: Tensor) -> None:
         family = notes.setdefault(FAMILIES, {}).setdefault(view_key, Family())
         family.is_compared |= isinstance(source, torch.nn.Parameter) and (done is True or view_key in done)
         vars(copy.untyped_storage())[FAMILIES] = {view_key_of(copy): family}
+
+
+def are_compared(tensors: Iterable[Tensor]) -> bool:
+    """A quick look at many weights. It may say no of some that were compared, as a part of a storage."""
+    return all([getattr(memory, MARK, None) is True for memory in map(Tensor.untyped_storage, tensors)])
 
 
 def has_memory(tensor: Tensor) -> bool:

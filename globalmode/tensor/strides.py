@@ -25,6 +25,11 @@ def dense(shape: Sequence[int], stride: Sequence[int]) -> Ints:
         return tuple(stride)
     if 0 in stride:
         return contiguous(shape)
+    return ordered_like(shape, stride)
+
+
+def ordered_like(shape: Sequence[int], stride: Sequence[int]) -> Ints:
+    """Gapless strides for `shape`, with the dimensions in the order that `stride` gives them in memory."""
     return _packed(shape, sorted(range(len(shape)), key=lambda dim: -stride[dim]))
 
 

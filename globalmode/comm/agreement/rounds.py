@@ -75,6 +75,16 @@ def share(link: Link, doing: str, data: bytes | None) -> dict[int, bytes]:
     return shared
 
 
+def is_unanimous(choice: int) -> bool:
+    """Whether every rank has given the same number."""
+    link, own = world.link(), choice.to_bytes(8, signed=True)
+    others: list[bytes] = []
+    with _torch.no_torch_function():
+        bodies = dict.fromkeys(link.peers, (from_bytes(own),))
+        meet(link, "a call of a module", bodies, read=lambda: others.extend(map(link.body, link.peers)))
+    return all(other == own for other in others)
+
+
 def meet(
     link: Link,
     doing: str,

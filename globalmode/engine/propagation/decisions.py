@@ -55,6 +55,11 @@ class Decision:
     widens: bool = False  # the op runs in float32; see `half_sums`
     half_terms: Sequence[int] = ()  # the operands that are half-precision partial sums, and stay so
 
+    @property
+    def is_local(self) -> bool:
+        """Whether the op's own kernel, called on pieces or on slices of whole operands, is all it takes."""
+        return self.is_free and not self.widens and self.reports_to is None
+
 
 FROM_PIECES = object()
 """In place of `Decision.results`, for a user's op that has no fake implementation."""

@@ -111,6 +111,11 @@ def render(command: str, tallies: Sequence[Tally]) -> str:
 <p class="dim">It ran whole on each rank that took part. Common causes are a batch of one row, an input that
 had been gathered, and a fallback at the same line.</p>
 {_sites(unsplit, "", "Mean per rank", lambda flops: size(flops / len(tallies), "FLOP"))}
+<h2>Programs</h2>
+<p class="dim">Calls of modules that were replayed without running their Python.</p>
+{_replays(tallies[0])}
+<p class="dim">Modules whose calls recurred but ran op by op. Their submodules may still have been replayed.</p>
+{_refusals(merged(tally.refusals for tally in tallies))}
 </body>
 </html>
 """
@@ -144,6 +149,18 @@ def _sites(sites: Sequence[Site], name: str, amount: str, show: Callable[[int], 
     headings = list(filter(None, ["Line", name, "Calls", amount]))
     rest = f'<p class="dim">And {len(sites) - MOST_ROWS:,} cheaper lines.</p>' * (len(sites) > MOST_ROWS)
     return _table(headings, rows, numbers_from=len(headings) - 2) + rest
+
+
+def _replays(tally: Tally) -> str:
+    rows = [[escape(module), f"{calls:,}"] for module, calls in sorted(tally.replays.items())]
+    return _table(["Module", "Replays"], rows[:MOST_ROWS], numbers_from=1) if rows else "<p>None.</p>"
+
+
+def _refusals(sites: Sequence[Site]) -> str:
+    rows = [[escape(site.name), escape(site.detail), escape(short(site.source))] for site in sites]
+    return (
+        _table(["Module", "Why", "Called at"], rows[:MOST_ROWS], numbers_from=3) if rows else "<p>None.</p>"
+    )
 
 
 def _bar(**parts: float) -> str:

@@ -9,7 +9,7 @@ from types import FrameType
 from typing import Any
 
 from globalmode.comm.source_lines import SourceLine, is_machinery
-from globalmode.comm.tracing import Collective, Fallback, Work
+from globalmode.comm.tracing import Collective, Event, Refusal, Replay, Work
 
 MOST_SITES = 2000
 """Of each kind. Generated code can make new lines for ever; those past the limit share one entry."""
@@ -47,9 +47,11 @@ class Tally:
         self.collectives: Sites = {}
         self.fallbacks: Sites = {}
         self.unsplit: Sites = {}
+        self.refusals: Sites = {}
+        self.replays: dict[str, int] = {}
         self.cpu_seconds = 0.0
 
-    def add(self, event: Collective | Fallback | Work) -> None:
+    def add(self, event: Event) -> None:
         if isinstance(event, Work):
             self.flops += event.flops
             self.own_flops += event.own_flops
@@ -60,6 +62,10 @@ class Tally:
                 _count(self.unsplit, event.source, "", "", event.own_flops)
         elif isinstance(event, Collective):
             _count(self.collectives, event.source, event.name, event.detail, event.bytes_sent)
+        elif isinstance(event, Replay):
+            self.replays[event.module] = self.replays.get(event.module, 0) + 1
+        elif isinstance(event, Refusal):
+            _count(self.refusals, event.source, event.module, event.reason, 0)
         else:
             _count(self.fallbacks, event.source, event.op, "", 0)
 
@@ -86,7 +92,7 @@ class Tally:
         return tally
 
 
-_SITES = ("collectives", "fallbacks", "unsplit")
+_SITES = ("collectives", "fallbacks", "unsplit", "refusals")
 
 
 def _count(sites: Sites, source: SourceLine, name: str, detail: str, amount: int) -> None:

@@ -1,0 +1,51 @@
+"""What programs need of torch's inside: the compiler's quick checks, and a place in `Module.__call__`.
+
+All of it is in C or in `torch.nn`, so none of it imports the compiler.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.utils._device import DeviceContext
+
+_dynamo: Any = torch._C._dynamo
+
+dict_version: Callable[[dict[Any, Any]], int] = _dynamo.guards.dict_version
+"""A number that changes whenever a key or a value of the dict is replaced."""
+
+with_torch_function = torch._C._EnableTorchFunction
+set_grad_enabled = torch._C._set_grad_enabled
+CALL_METHOD = "_call_impl"
+MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+
+
+def tensor_check(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """A function that tells whether tensors have these ones' types, shapes, strides, dtypes and devices."""
+    guards = _dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    return guards.check  # type: ignore[no-any-return]
+
+
+is_under_compiler: Callable[[], object] = _dynamo.eval_frame.get_eval_frame_callback
+"""Whether a compiled function is running, perhaps between two of its graphs."""
+
+
+def is_default_device_mode(mode: object) -> bool:
+    return isinstance(mode, DeviceContext)
+
+
+def intercept_module_calls(descriptor: object) -> None:
+    """Where `descriptor` gives a module a function, calling the module calls that.
+
+    `Module.compile` uses the same attribute on the module itself, and so comes first.
+    """
+    torch.nn.Module._compiled_call_impl = descriptor  # type: ignore[assignment]
+
+
+def module_call(module: torch.nn.Module) -> Callable[..., Any]:
+    """The module's `forward` with its hooks around it."""
+    return module._call_impl
+
+
+def has_children(module: torch.nn.Module) -> bool:
+    return bool(vars(module).get("_modules"))

@@ -1,0 +1,232 @@
+"""A graph with its guards: making one from a call, and replaying it for another."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from globalmode import _torch
+from globalmode._torch import guards
+from globalmode.comm import tracing
+from globalmode.engine import commands
+from globalmode.errors import GlobalModeError
+from globalmode.mode.block import Block
+from globalmode.programs import budget
+from globalmode.programs.capture.recorder import Recorder
+from globalmode.programs.capture.state import Snapshot
+from globalmode.programs.capture.symbols import is_symbol
+from globalmode.programs.capture.tracer import Reads
+from globalmode.programs.capture.trees import Arguments, Effects, copier
+from globalmode.programs.graph import Refused
+from globalmode.programs.replay.runner import Replayer
+from globalmode.tensor.global_tensor import GlobalTensor, attributes_of
+from globalmode.tensor.metadata import is_direct, spec_of
+
+_TIME_TO_RECORD = 0.75  # of what the budget has left; the rest is for lowering
+
+
+def exact_form(tensor: Tensor) -> tuple[Any, ...]:
+    if isinstance(tensor, GlobalTensor):
+        return spec_of(tensor), is_direct(tensor), tensor.requires_grad
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.requires_grad, tensor.is_conj()
+
+
+def open_form(tensor: Tensor) -> tuple[Any, ...]:
+    """`exact_form` without the sizes that are not split. Sizes of 0 and 1 stay, since they broadcast."""
+    sizes = tuple([size if size < 2 else 2 for size in tensor.shape])
+    stride = tensor.stride()
+    order = tensor.is_contiguous() or tuple(sorted(range(len(sizes)), key=stride.__getitem__))
+    if not isinstance(tensor, GlobalTensor):
+        return sizes, order, tensor.dtype, tensor.device, tensor.requires_grad, tensor.is_conj()
+    spec = spec_of(tensor)
+    layout = spec.layout
+    cuts = layout.placement, layout.sbp, layout.extents, spec.sharding.cycles, spec.lopsided, spec.bits
+    return sizes, order, spec.dtype, cuts, is_direct(tensor), tensor.requires_grad
+
+
+@dataclass(eq=False)
+class Program:
+    replayer: Replayer
+    snapshot: Snapshot
+    effects: Effects
+    structure: tuple[Any, ...]
+    """Of the arguments, with torch's settings."""
+    forms: list[tuple[Any, ...]]
+    open_forms: list[tuple[Any, ...]]
+    numbers: list[str | None]
+    """The numbers among the arguments. None stands for one that is left open."""
+
+    @property
+    def is_dynamic(self) -> bool:
+        return self.replayer.graph.is_dynamic
+
+    def fits(self, call: "Call") -> bool:
+        """Whether the arguments are of this program's kind. The state has yet to be checked."""
+        if self.structure != call.structure:
+            return False
+        if not self.is_dynamic:
+            return self.forms == call.forms and self.numbers == call.numbers
+        return self.open_forms == call.open_forms and all(
+            fixed is None or fixed == number for fixed, number in zip(self.numbers, call.numbers)
+        )
+
+    def replay(self, call: "Call") -> Any:
+        arguments = call.arguments
+        numbers = [number for number, fixed in zip(arguments.numbers, self.numbers) if fixed is None]
+        outputs = commands.replay(self.replayer, arguments.tensors + numbers)
+        return self.effects.apply(arguments.objects, outputs)
+
+
+class Call:
+    """One call of a module, taken apart. Make it with torch functions off."""
+
+    def __init__(
+        self, module: nn.Module, block: Block, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        self.module, self.block, self.args, self.kwargs = module, block, args, kwargs
+        self.arguments = arguments = Arguments(args, kwargs)
+        if any(map(attributes_of, arguments.tensors)):
+            raise Refused("a tensor among its arguments has attributes of its own")
+        modes = [mode.device for mode in _torch.function_modes() if guards.is_default_device_mode(mode)]
+        self.structure = (
+            arguments.structure,
+            _torch.call_context(),
+            torch.is_inference_mode_enabled(),
+            modes,
+        )
+        try:
+            self.forms = list(map(exact_form, arguments.tensors))
+        except (RuntimeError, ValueError):
+            raise Refused("a tensor among its arguments is not dense") from None
+        self.numbers: list[str | None] = list(map(repr, arguments.numbers))
+        self._open_forms: list[tuple[Any, ...]] | None = None
+
+    @property
+    def open_forms(self) -> list[tuple[Any, ...]]:
+        if self._open_forms is None:
+            self._open_forms = list(map(open_form, self.arguments.tensors))
+        return self._open_forms
+
+
+class Recording:
+    """An ordinary call under watch. Afterwards it has a `program`, a `refusal`, or neither.
+
+    It has neither if the call read something that `reads` did not name before, since that was not looked at
+    in time to tell whether the call changed it. The next recording can.
+    """
+
+    def __init__(self, call: Call, reads: Reads, known: Sequence[Snapshot]) -> None:
+        self.call, self.reads = call, reads
+        self.program: Program | None = None
+        self.refusal: str | None = None
+        self.seconds = 0.0
+        self._known = known
+
+    def run(self) -> Any:
+        call, start = self.call, time.perf_counter()
+        function = guards.module_call(call.module)
+        recorder = Recorder(call.block, self.reads, budget.seconds_left() * _TIME_TO_RECORD)
+        try:
+            with _torch.no_torch_function():
+                snapshot = self._snapshot()
+                contents, self._copy = (
+                    call.arguments.contents(),
+                    copier((call.args, call.kwargs), call.arguments),
+                )
+                recorder.add_inputs(call.arguments.tensors, ())
+                _ = call.open_forms
+        except Refused as refused:
+            self.refusal = str(refused)
+            budget.spend(time.perf_counter() - start)
+            return function(*call.args, **call.kwargs)
+        try:
+            result = recorder.run(function, call.args, call.kwargs)
+            self.refusal, self._transcript = recorder.refusal, recorder.transcript
+            if self.refusal is None and snapshot is not None and snapshot.reads_size == self.reads.size:
+                try:
+                    self.program = self._program(recorder, snapshot, result, call.arguments, contents)
+                except Refused as refused:
+                    self.refusal = str(refused)
+        finally:
+            self.seconds = time.perf_counter() - start
+            budget.spend(self.seconds - recorder.seconds_in_ops)
+        return result
+
+    def _snapshot(self) -> Snapshot | None:
+        module, roots = self.call.module, self.call.arguments.roots
+        for known in self._known:
+            is_complete = known.reads_size == self.reads.size and known.ids.issuperset(map(id, roots))
+            if is_complete and known.change(module) is None:
+                return known
+        return Snapshot(module, roots, self.reads) if self.reads.codes else None
+
+    def _program(
+        self, recorder: Recorder, snapshot: Snapshot, result: Any, arguments: Arguments, contents: Any
+    ) -> Program:
+        call = self.call
+        with _torch.no_torch_function():
+            if (changed := snapshot.change(call.module)) is not None:
+                raise Refused(f"it changes {changed}")
+            effects = Effects(result, arguments.objects, contents, _is_leaf, snapshot.ids - {id(call.module)})
+            recorder.set_outputs(effects.leaves)
+            if not snapshot.tensors.keys() >= set(map(id, recorder.state)):
+                raise Refused("it uses a tensor that no torch function made, as from_numpy does")
+            if not snapshot.ids.isdisjoint(map(id, (*arguments.tensors, *arguments.objects))):
+                raise Refused(_ALSO_STATE)
+            if recorder.took_address_of((*arguments.tensors, *arguments.objects)):
+                raise Refused("it takes the id() of an argument")
+            made = [t for t in (*effects.leaves, *arguments.tensors) if id(t) not in snapshot.tensors]
+            if any(attributes_of(tensor) for tensor in made if isinstance(tensor, Tensor)):
+                raise Refused("it sets an attribute of a tensor")
+            effects.leaves = []
+            replayer = Replayer(recorder.graph, recorder.state, type(call.module).__name__)
+        _ = recorder.graph.is_shared and recorder.graph.fingerprint  # now, so that its time is counted
+        numbers = [None if is_symbol(n) else repr(n) for n in arguments.numbers]
+        return Program(replayer, snapshot, effects, call.structure, call.forms, call.open_forms, numbers)
+
+    def rehearse(self, earlier: Program) -> Program | None:
+        """Make the call once more, on a copy of its arguments and with symbols for its sizes.
+
+        Numbers among the arguments that were others for the `earlier` program become symbols too. Symbols are
+        not quite ints, so nothing of this call is kept but its graph, and that only if it did what the real
+        call did. All ranks rehearse together.
+        """
+        call, program, start = self.call, self.program, time.perf_counter()
+        assert program is not None
+        recorder = Recorder(call.block, self.reads, float("inf"), is_dynamic=True)
+        numbers = [
+            number if old == new else recorder.algebra.symbol(number)
+            for number, old, new in zip(call.arguments.numbers, earlier.numbers, call.numbers)
+        ]
+        states = [(generator, generator.get_state()) for generator in program.replayer.generators]
+        try:
+            with tracing.only():
+                args, kwargs = self._copy(numbers)
+                arguments = Arguments(args, kwargs)
+                contents = arguments.contents()
+                recorder.add_inputs(arguments.tensors, arguments.numbers)
+                result = recorder.run(guards.module_call(call.module), args, kwargs)
+            if recorder.refusal is not None or recorder.transcript != self._transcript:
+                return None
+            dynamic = self._program(recorder, program.snapshot, result, arguments, contents)
+            is_guarded = program.snapshot.reads_size == self.reads.size
+            return dynamic if is_guarded and dynamic.effects.is_like(program.effects) else None
+        except GlobalModeError:
+            raise
+        except Exception:
+            return None
+        finally:
+            program.snapshot.restore()
+            for generator, state in states:
+                generator.set_state(state)
+            budget.spend(time.perf_counter() - start)
+
+
+_ALSO_STATE = "one of its arguments is also an attribute or a global that it reads"
+
+
+def _is_leaf(value: Any) -> bool:
+    return isinstance(value, Tensor) or is_symbol(value)

@@ -1,0 +1,146 @@
+"""Running a lowered graph in step with the other ranks, and backing out of it if it does not hold."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from globalmode._torch import guards
+from globalmode.comm import agreement, source_lines, tracing, world
+from globalmode.comm.source_lines import SourceLine
+from globalmode.dispatch import GlobalTensor, redistribute
+from globalmode.engine import plain_tensors, value_checks
+from globalmode.errors import GlobalModeError
+from globalmode.programs.graph import Graph, Settings
+from globalmode.programs.replay.lowering import lower
+from globalmode.programs.replay.pieces import Miss, Pattern
+from globalmode.programs.replay.plan import make_plan
+from globalmode.tensor.metadata import stamp_of
+from globalmode.tensor.plain_marks import are_compared
+
+
+class Outvoted(Miss):
+    """Another rank has no program for this call, or another program."""
+
+
+def vote(choice: int) -> bool:
+    """Whether all ranks have made the same choice. Zero is for running the Python."""
+    return world.world_size() == 1 or agreement.is_unanimous(choice)
+
+
+class Replayer:
+    """A graph, lowered for this rank and bound to its weights."""
+
+    def __init__(self, graph: Graph, state: Sequence[Tensor], name: str) -> None:
+        plan = make_plan(graph)
+        self.graph, self.name = graph, name
+        self.lowered = lower(graph, plan, state)
+        self.writes_outside = plan.commit_at < len(plan.nodes)
+        self.compared_state = [t for index, t in zip(graph.state, state) if index in plan.compared]
+        self.compared_inputs = [i for i, index in enumerate(graph.inputs) if index in plan.compared]
+        self.generators = generators_of(graph)
+        self._event = tracing.Replay(name)
+
+    def __call__(self, inputs: Sequence[Any]) -> list[Any]:
+        """The graph's outputs. Raises `Miss` on every rank, or on this one before it has voted."""
+        run = Run(self, inputs)
+        states = [generator.get_state() for generator in self.generators]
+        try:
+            try:
+                outputs, work = self.lowered.function(run, *inputs)
+            finally:
+                run.contexts.close()
+        except Exception as error:
+            is_alone = not run.has_voted and not run.is_committed
+            if isinstance(error, Miss) or (is_alone and not run.is_voting):
+                for generator, state in zip(self.generators, states):
+                    generator.set_state(state)
+                raise error if isinstance(error, Miss) else Miss from None
+            if run.is_voting or isinstance(error, GlobalModeError):
+                raise
+            error.add_note(f"This was a replay of {self.name}. GLOBALMODE_DATA_PARALLEL=0 runs its Python.")
+            if run.has_voted:
+                agreement.raise_everywhere(error)
+            raise
+        if tracing.listeners:
+            tracing.emit(self._event)
+            for site, flops in zip(self.lowered.work, work):
+                source = site.source or SourceLine("<unknown>", 0)
+                tracing.emit(tracing.Work(flops, flops * site.own // site.total, site.is_split, source))
+        return outputs  # type: ignore[no-any-return]
+
+
+def generators_of(graph: Graph) -> list[torch.Generator]:
+    """Those that the graph may draw from."""
+    if not any(node.draws for node in graph.nodes):
+        return []
+    if all(value is None or value.device_type != "cuda" for value in graph.values):
+        return [torch.default_generator]
+    return [torch.default_generator, torch.cuda.default_generators[world.local_device("cuda").index]]
+
+
+class Run:
+    """One replay. The lowered function calls these methods."""
+
+    def __init__(self, replayer: Replayer, inputs: Sequence[Any]) -> None:
+        self.replayer, self.inputs = replayer, inputs
+        self.contexts = ExitStack()
+        self.is_voting = self.has_voted = self.is_committed = False
+
+    def vote(self) -> None:
+        replayer = self.replayer
+        identities = [
+            stamp_of(value) if isinstance(value, GlobalTensor) else 0 if isinstance(value, Tensor) else value
+            for value in self.inputs
+        ]
+        self.is_voting = True
+        if not vote(hash((replayer.graph.fingerprint, *identities)) or 1):
+            raise Outvoted
+        self.is_voting, self.has_voted = False, True
+        agreement.fold(replayer.graph.fingerprint)
+        plain = [self.inputs[position] for position in replayer.compared_inputs]
+        for tensor in plain if are_compared(replayer.compared_state) else plain + replayer.compared_state:
+            plain_tensors.compare_once(tensor)
+
+    def switch(self, settings: Settings) -> None:
+        self.contexts.close()
+        now = dict(Settings.now().autocast)
+        self.contexts.enter_context(torch.set_grad_enabled(settings.has_grad))
+        for kind in sorted({*now, *dict(settings.autocast)}):
+            dtype = dict(settings.autocast).get(kind)
+            self.contexts.enter_context(torch.autocast(kind, dtype, enabled=dtype is not None))
+
+    def engine(self, source: SourceLine, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with guards.with_torch_function(), source_lines.pinned(source):
+            return func(*args, **kwargs)
+
+    def split(self, tensor: Tensor, pattern: Pattern) -> GlobalTensor:
+        return redistribute.borrowed(tensor, pattern.of_whole(tensor.shape).sharding)
+
+    def plain(self, tensor: Tensor) -> Tensor:
+        return redistribute.gathered(tensor) if isinstance(tensor, GlobalTensor) else tensor
+
+    def copied(self, result: Tensor, source: Tensor) -> Tensor:
+        return result.clone() if result.untyped_storage() is source.untyped_storage() else result
+
+    def compare_draw(self, drawn: Tensor, name: str) -> None:
+        plain_tensors.compare_draw(drawn.detach(), name)
+
+    @contextmanager
+    def checking(self, asks: bool) -> Iterator[None]:
+        """Around a call that may refuse one rank's values. The Python then runs, since it may catch that."""
+        try:
+            try:
+                yield
+            except Miss:
+                raise
+            except Exception as error:
+                agreement.raise_everywhere(error)
+            if asks:
+                value_checks.make()
+        except Exception as error:
+            if self.is_committed or isinstance(error, GlobalModeError):
+                raise
+            raise Miss from None
