@@ -51,6 +51,10 @@ _READS_MEMORY = """
 """
 
 
+def words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
 @dataclass(frozen=True, slots=True)
 class Traits:
     name: str

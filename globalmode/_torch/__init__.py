@@ -18,11 +18,12 @@ from torch.utils._pytree import tree_map as tree_map
 from globalmode._torch.backward import after_backward as after_backward
 from globalmode._torch.backward import backward_pass_id as backward_pass_id
 from globalmode._torch.backward import backward_under as backward_under
-from globalmode._torch.backward import before_reading_grad as before_reading_grad
+from globalmode._torch.backward import before_using_grad as before_using_grad
 from globalmode._torch.backward import current_node as current_node
+from globalmode._torch.backward import grad_property as grad_property
 from globalmode._torch.backward import has_accumulation_hooks as has_accumulation_hooks
 from globalmode._torch.backward import in_backward as in_backward
-from globalmode._torch.backward import run_early as run_early
+from globalmode._torch.backward import only_accumulates as only_accumulates
 from globalmode._torch.backward import saved_tensor_hooks as saved_tensor_hooks
 
 Op: TypeAlias = "torch._ops.OpOverload[..., Any]"
@@ -113,6 +114,7 @@ _no_dispatch = torch._C._DisableTorchDispatch
 no_subclass_function = torch._C.DisableTorchFunctionSubclass
 any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad
 has_storage: Callable[[torch.Tensor], bool] = torch._C._has_storage
+copy_each = torch._foreach_copy_
 TensorBase = torch._C.TensorBase
 data_property: Any = TensorBase.__dict__["data"]
 _set_data = data_property.__set__
@@ -204,28 +206,6 @@ def own_tensors(module: torch.nn.Module) -> Sequence[dict[str, Any]]:
     return module._parameters, module._buffers
 
 
-def children_and_hooks(module: torch.nn.Module) -> Sequence[dict[Any, Any]]:
-    """The table of a module's children, and then those of the hooks that its calls run."""
-    hooks = (
-        module._forward_pre_hooks,
-        module._forward_hooks,
-        module._backward_pre_hooks,
-        module._backward_hooks,
-    )
-    return module._modules, *hooks
-
-
-def hooks_made() -> int:
-    """How many hooks of any kind this process has registered."""
-    return torch.utils.hooks.RemovableHandle.next_id
-
-
-def global_hooks() -> Sequence[dict[Any, Any]]:
-    home = torch.nn.modules.module
-    forward = home._global_forward_pre_hooks, home._global_forward_hooks
-    return *forward, home._global_backward_pre_hooks, home._global_backward_hooks
-
-
 class DispatchMode(torch.utils._python_dispatch.TorchDispatchMode):
     """A mode that sees aten ops, without the import of torch.compile that torch's own brings with it."""
 
@@ -253,11 +233,6 @@ def is_fx_constant(tensor: torch.Tensor) -> bool:
     if recorder is None or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None:
         return False
     return tensor not in recorder.tracer.tensor_tracker
-
-
-def eager_only() -> AbstractContextManager[Any]:
-    """A context in which compiled functions run as they were written."""
-    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
 
 
 def decorate(context: Callable[[], AbstractContextManager[Any]], function: Any) -> Any:

@@ -15,11 +15,6 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def run_early(node: Any) -> None:
-    """Have autograd run a node as soon as it is ready, and not in the order in which nodes were made."""
-    node._set_sequence_nr(2**62)
-
-
 def saved_tensor_hooks() -> object:
     """The hooks that pack what autograd saves, as checkpointing installs them."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True)
@@ -29,22 +24,45 @@ def has_accumulation_hooks(leaf: torch.Tensor) -> bool:
     return bool(leaf._post_accumulate_grad_hooks)
 
 
+def only_accumulates(tensor: torch.Tensor) -> bool:
+    """Whether the running pass would add the tensor's gradient to its `.grad` as it is, and call no hook."""
+    return (
+        tensor.is_leaf
+        and not (tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+        and getattr(tensor, "grad_dtype", tensor.dtype) is tensor.dtype
+        and torch.autograd._is_checkpoint_valid()  # false under `grad()` and `backward(inputs=...)`
+        and not torch.is_grad_enabled()
+    )
+
+
+grad_property: Any = torch._C.TensorBase.__dict__["grad"]
+_grad_callbacks: list[Callable[[torch.Tensor], None]] = []
+
+
 @contextmanager
-def before_reading_grad(callback: Callable[[torch.Tensor], None]) -> Iterator[None]:
-    """Be told of each tensor whose `.grad` Python reads."""
-    own = torch._C.TensorBase.__dict__["grad"]
+def before_using_grad(callback: Callable[[torch.Tensor], None]) -> Iterator[None]:
+    """Be told of each tensor whose `.grad` Python reads, sets or deletes."""
 
-    def read(tensor: torch.Tensor) -> Any:
-        callback(tensor)
-        with torch._C.DisableTorchFunction():
-            return own.__get__(tensor)
+    def announced(access: Callable[..., Any]) -> Callable[..., Any]:
+        def use(tensor: torch.Tensor, *value: Any) -> Any:
+            for each in tuple(_grad_callbacks):
+                each(tensor)
+            with torch._C.DisableTorchFunction():
+                return access(tensor, *value)
 
-    for name in "grad", "_grad":
-        setattr(torch.Tensor, name, property(read, own.__set__, own.__delete__))
+        return use
+
+    get, put, delete = map(
+        announced, (grad_property.__get__, grad_property.__set__, grad_property.__delete__)
+    )
+    for name in () if _grad_callbacks else ("grad", "_grad"):
+        setattr(torch.Tensor, name, property(get, put, delete))
+    _grad_callbacks.append(callback)
     try:
         yield
     finally:
-        for name in "grad", "_grad":
+        _grad_callbacks.remove(callback)
+        for name in () if _grad_callbacks else ("grad", "_grad"):
             delattr(torch.Tensor, name)
 
 

@@ -18,7 +18,7 @@ from globalmode.tensor.metadata import spec_of
 from globalmode.tensor.pieces import before_use, can_watch, mark_written, piece_of
 from globalmode.tensor.spec import TensorSpec
 
-_BUCKET_BYTES = 16 << 20
+BUCKET_BYTES = 16 << 20
 _OWN_BUCKET_BYTES = 4 << 20  # a gradient this large is summed by itself, so buckets waste little room
 _SMALL_BYTES = 256 << 10  # a gradient this small is copied out, so that it does not keep a bucket alive
 _ALIGNMENT = 64
@@ -30,8 +30,7 @@ class _Bucket:
 
     def __init__(self, spec: TensorSpec, elements: int) -> None:
         self.layout = spec.layout
-        self.flat = with_huge_pages(torch.empty(elements, dtype=_summed_as(spec.dtype), device=spec.device))
-        vars(self.flat.untyped_storage())[_OURS] = True
+        self.flat = new_bucket(elements, summed_as(spec.dtype), spec.device)
         self.used = 0
         self.deliveries: list[tuple[Tensor, Tensor]] = []  # each a gradient, and the slot to add to it
         self.sum: PendingSum | None = None
@@ -64,7 +63,13 @@ class _Bucket:
             grad.add_(slot.to(grad.dtype))
 
 
-def _summed_as(dtype: torch.dtype) -> torch.dtype:
+def new_bucket(elements: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    flat = with_huge_pages(torch.empty(elements, dtype=dtype, device=device))
+    vars(flat.untyped_storage())[_OURS] = True
+    return flat
+
+
+def summed_as(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in HALVES else dtype
 
 
@@ -139,7 +144,7 @@ class _Buckets:
         slot = self._open[key].take(spec) if key in self._open else None
         if slot is None:
             self._start(key)
-            size = spec.shape.numel() if _is_alone(spec) else _BUCKET_BYTES // _summed_as(spec.dtype).itemsize
+            size = spec.shape.numel() if _is_alone(spec) else BUCKET_BYTES // summed_as(spec.dtype).itemsize
             self._open[key] = _Bucket(spec_of(grad), size)
             slot = self._open[key].take(spec)
             assert slot is not None
@@ -157,14 +162,18 @@ class _Buckets:
 
 
 def _can_guard(held: Tensor, spec: TensorSpec) -> bool:
-    """Whether reads of the existing gradient `held` can be made to wait for its sum.
-
-    They cannot if it is a slice of the user's flat buffer, since it can then be read through that buffer.
-    """
+    """Whether reads of the existing gradient `held` can be made to wait for its sum."""
     if isinstance(held, GlobalTensor):
         return spec_of(held).sharding == spec.sharding and can_watch(held)
+    return is_own_memory(held)
+
+
+def is_own_memory(held: Tensor) -> bool:
+    """False for a slice of the user's flat buffer, which can also be read through that buffer."""
+    if type(held) is not Tensor or held.layout != torch.strided:
+        return False
     memory = held.untyped_storage()
-    return type(held) is Tensor and (memory.nbytes() == held.nbytes or _OURS in vars(memory))
+    return memory.nbytes() == held.nbytes or _OURS in vars(memory)
 
 
 def _launch(bucket: _Bucket) -> None:

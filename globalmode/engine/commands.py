@@ -35,9 +35,8 @@ from globalmode._torch import (
 from globalmode.arguments import Args, Kwargs, operands
 from globalmode.comm import agreement, objects, tracing, world
 from globalmode.comm.agreement import fold_call
-from globalmode.engine import call_digests, op_log, plain_tensors, router
+from globalmode.engine import call_digests, fast_path, op_log, plain_tensors, router
 from globalmode.engine.buckets import PendingGradient, buckets
-from globalmode.engine.fast_path import calls as fast_path
 from globalmode.engine.known_calls import KNOWN_CALLS
 from globalmode.engine.propagation import decisions
 from globalmode.function_traits import BACKWARD, TRAITS, traits_of
@@ -159,9 +158,9 @@ def call_function(func: Any, args: Args, kwargs: Kwargs) -> Any:
     if not known.is_for_fast_path or (known.minds_grad and any_requires_grad(*call.tensors)):
         return _NEEDS_DISPATCH
     # A dispatch mode, such as a FLOP counter, has to see whole ops.
-    if known.replay is None or op_log.current.log is not None or count_dispatch_modes():
-        return fast_path.run_unreplayed(known, func, call, args, kwargs)
-    return known.replay(args, kwargs, call.pieces, call.named_pieces)
+    if known.shortcut is None or op_log.current.log is not None or count_dispatch_modes():
+        return fast_path.run_op_by_op(known, func, call, args, kwargs)
+    return known.shortcut(args, call.pieces, call.named_pieces)
 
 
 def run_op(op: Op, args: Args, kwargs: Kwargs) -> Any:

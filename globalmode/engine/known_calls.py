@@ -15,7 +15,7 @@ class KnownCall:
     minds_grad: bool
     """Whether it must go through autograd after all if one of its tensors requires a gradient."""
     is_tried: bool = False
-    replay: Callable[..., Any] | None = None
+    shortcut: Callable[..., Any] | None = None
 
 
 KNOWN_CALLS: Cache[tuple[Any, ...], KnownCall] = Cache()

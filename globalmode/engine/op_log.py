@@ -1,4 +1,4 @@
-"""A log of the aten ops that one call came to, from which the fast path learns to replay it."""
+"""A log of the aten ops that one call came to, from which `locality` tells whether it can run on pieces."""
 
 import threading
 from collections.abc import Iterator
@@ -13,7 +13,6 @@ class LoggedOp(NamedTuple):
     args: Any = ()
     kwargs: Any = None
     decision: Any = None
-    result: Any = None
 
 
 class _Current(threading.local):

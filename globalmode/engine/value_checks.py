@@ -28,7 +28,7 @@ _OF_FLOATS = re.compile(
 _KNOWN_NAMESPACES = ("aten", "globalmode_kernels")
 
 made = 0
-"""Counts calls of `make`. Compiled graphs and `data_parallel` learn from it whether they need a check."""
+"""Counts calls of `make`. A compiled graph learns from it whether it needs a check."""
 
 
 def is_needed(op: Op, tensors: Sequence[Tensor]) -> bool:

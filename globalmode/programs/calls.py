@@ -194,7 +194,7 @@ def _holds(program: Program, call: Call, site: _Site) -> bool:
     if (changed := snapshot.change(call.module)) is not None:
         site.reason = f"{changed} keeps changing"
         return False
-    return snapshot.ids.isdisjoint(map(id, arguments.tensors + arguments.objects))
+    return not snapshot.holds_any(arguments.tensors, arguments.objects)
 
 
 class _Outcome(NamedTuple):
@@ -240,16 +240,14 @@ def _run(
     can_rehearse = (
         recording is not None and earlier is not None and budget.seconds_left() > 2 * recording.seconds
     )
-    own = _Outcome(
-        program and site.is_shared and program.replayer.graph.fingerprint, refusal, can_rehearse, has_time
-    )
+    own = _Outcome(None if program is None else program.replayer.fingerprint, refusal, can_rehearse, has_time)
     outcomes = _of_all_ranks(site, own)
     if program is not None and all(outcome.fingerprint == own.fingerprint for outcome in outcomes):
         site.programs.insert(0, program)
         if all(outcome.would_rehearse for outcome in outcomes):
             assert recording is not None and earlier is not None
             dynamic = recording.rehearse(earlier)
-            fingerprint = dynamic and dynamic.replayer.graph.fingerprint
+            fingerprint = dynamic and dynamic.replayer.fingerprint
             site.stays_static = set(_of_all_ranks(site, fingerprint)) != {fingerprint} or dynamic is None
             site.programs[1:1] = [] if site.stays_static or dynamic is None else [dynamic]
         del site.programs[MOST_PROGRAMS:]

@@ -76,11 +76,6 @@ def split(tensor: torch.Tensor, samples: int | None) -> None:
     """
 
 
-def reshape(tensor: torch.Tensor, sizes: list[int]) -> torch.Tensor:
-    """Stands for any function that only changes a split tensor's shape. `sizes` are the whole result's."""
-    return tensor.reshape(sizes)
-
-
 def size(tensor: torch.Tensor, dim: int) -> int:
     return tensor.shape[dim]
 
@@ -157,7 +152,6 @@ class Graph:
         """Whether all ranks have to run it together."""
         return any(value is not None and value.sharding is not None for value in self.values)
 
-    @cached_property
     def fingerprint(self) -> int:
         """Equal on ranks that have recorded the same."""
         words = [repr((name_of(node.func) or node.func.__name__, *_FIELDS(node))) for node in self.nodes]

@@ -1,4 +1,4 @@
-"""The way in: a place in every module's `__call__`, and `gm.data_parallel`. torch.compile traces this file."""
+"""The way in: a place in every module's `__call__`, which torch.compile traces, and `data_parallel`."""
 
 from collections.abc import Callable
 from functools import partial

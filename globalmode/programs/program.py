@@ -1,7 +1,9 @@
 """A graph with its guards: making one from a call, and replaying it for another."""
 
+import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +17,7 @@ from globalmode.engine import commands
 from globalmode.errors import GlobalModeError
 from globalmode.mode.block import Block
 from globalmode.programs import budget
+from globalmode.programs.capture.builder import Builder
 from globalmode.programs.capture.recorder import Recorder
 from globalmode.programs.capture.state import Snapshot
 from globalmode.programs.capture.symbols import is_symbol
@@ -127,33 +130,33 @@ class Recording:
 
     def run(self) -> Any:
         call, start = self.call, time.perf_counter()
-        function = guards.module_call(call.module)
-        recorder = Recorder(call.block, self.reads, budget.seconds_left() * _TIME_TO_RECORD)
-        try:
-            with _torch.no_torch_function():
-                snapshot = self._snapshot()
-                contents, self._copy = (
-                    call.arguments.contents(),
-                    copier((call.args, call.kwargs), call.arguments),
-                )
-                recorder.add_inputs(call.arguments.tensors, ())
-                _ = call.open_forms
-        except Refused as refused:
-            self.refusal = str(refused)
+        function, seconds = guards.module_call(call.module), budget.seconds_left() * _TIME_TO_RECORD
+        builder, snapshot = Builder(call.block, is_dynamic=False), None
+        with self._refusable(), _torch.no_torch_function():
+            snapshot = self._snapshot()
+            contents, self._copy = call.arguments.contents(), copier((call.args, call.kwargs), call.arguments)
+            builder.set_inputs(call.arguments.tensors, ())
+        if self.refusal is not None:
             budget.spend(time.perf_counter() - start)
             return function(*call.args, **call.kwargs)
+        recorder = Recorder(self.reads, None if snapshot is None else builder, seconds)
         try:
             result = recorder.run(function, call.args, call.kwargs)
-            self.refusal, self._transcript = recorder.refusal, recorder.transcript
+            self.refusal, self._transcript = recorder.refusal, builder.transcript
             if self.refusal is None and snapshot is not None and snapshot.reads_size == self.reads.size:
-                try:
+                with self._refusable():
                     self.program = self._program(recorder, snapshot, result, call.arguments, contents)
-                except Refused as refused:
-                    self.refusal = str(refused)
         finally:
             self.seconds = time.perf_counter() - start
             budget.spend(self.seconds - recorder.seconds_in_ops)
         return result
+
+    @contextmanager
+    def _refusable(self) -> Iterator[None]:
+        try:
+            yield
+        except Refused as refused:
+            self.refusal = str(refused)
 
     def _snapshot(self) -> Snapshot | None:
         module, roots = self.call.module, self.call.arguments.roots
@@ -166,25 +169,25 @@ class Recording:
     def _program(
         self, recorder: Recorder, snapshot: Snapshot, result: Any, arguments: Arguments, contents: Any
     ) -> Program:
-        call = self.call
+        call, builder, given = self.call, recorder.builder, (*arguments.tensors, *arguments.objects)
+        assert builder is not None
         with _torch.no_torch_function():
             if (changed := snapshot.change(call.module)) is not None:
                 raise Refused(f"it changes {changed}")
             effects = Effects(result, arguments.objects, contents, _is_leaf, snapshot.ids - {id(call.module)})
-            recorder.set_outputs(effects.leaves)
-            if not snapshot.tensors.keys() >= set(map(id, recorder.state)):
+            leaves, effects.leaves = effects.leaves, []
+            builder.set_outputs(leaves)
+            if not snapshot.tensors.keys() >= set(map(id, builder.state)):
                 raise Refused("it uses a tensor that no torch function made, as from_numpy does")
-            if not snapshot.ids.isdisjoint(map(id, (*arguments.tensors, *arguments.objects))):
-                raise Refused(_ALSO_STATE)
-            if recorder.took_address_of((*arguments.tensors, *arguments.objects)):
+            if snapshot.holds_any(arguments.tensors, arguments.objects):
+                raise Refused("one of its arguments is also an attribute or a global that it reads")
+            if recorder.took_address_of(given):
                 raise Refused("it takes the id() of an argument")
-            made = [t for t in (*effects.leaves, *arguments.tensors) if id(t) not in snapshot.tensors]
-            if any(attributes_of(tensor) for tensor in made if isinstance(tensor, Tensor)):
+            made = [t for t in (*leaves, *given) if isinstance(t, Tensor) and id(t) not in snapshot.tensors]
+            if any(map(attributes_of, made)):
                 raise Refused("it sets an attribute of a tensor")
-            effects.leaves = []
-            replayer = Replayer(recorder.graph, recorder.state, type(call.module).__name__)
-        _ = recorder.graph.is_shared and recorder.graph.fingerprint  # now, so that its time is counted
-        numbers = [None if is_symbol(n) else repr(n) for n in arguments.numbers]
+            replayer = Replayer(builder.graph, builder.state, type(call.module).__name__)
+        numbers = [None if is_symbol(number) else repr(number) for number in arguments.numbers]
         return Program(replayer, snapshot, effects, call.structure, call.forms, call.open_forms, numbers)
 
     def rehearse(self, earlier: Program) -> Program | None:
@@ -196,24 +199,26 @@ class Recording:
         """
         call, program, start = self.call, self.program, time.perf_counter()
         assert program is not None
-        recorder = Recorder(call.block, self.reads, float("inf"), is_dynamic=True)
+        builder = Builder(call.block, is_dynamic=True)
+        recorder = Recorder(self.reads, builder, math.inf)
         numbers = [
-            number if old == new else recorder.algebra.symbol(number)
+            number if old == new else builder.algebra.symbol(number)
             for number, old, new in zip(call.arguments.numbers, earlier.numbers, call.numbers)
         ]
         states = [(generator, generator.get_state()) for generator in program.replayer.generators]
         try:
-            with tracing.only():
+            with _torch.no_torch_function():
                 args, kwargs = self._copy(numbers)
                 arguments = Arguments(args, kwargs)
                 contents = arguments.contents()
-                recorder.add_inputs(arguments.tensors, arguments.numbers)
+                builder.set_inputs(arguments.tensors, arguments.numbers)
+            with tracing.only():
                 result = recorder.run(guards.module_call(call.module), args, kwargs)
-            if recorder.refusal is not None or recorder.transcript != self._transcript:
+            is_guarded = recorder.refusal is None and program.snapshot.reads_size == self.reads.size
+            if not is_guarded or builder.transcript != self._transcript:
                 return None
             dynamic = self._program(recorder, program.snapshot, result, arguments, contents)
-            is_guarded = program.snapshot.reads_size == self.reads.size
-            return dynamic if is_guarded and dynamic.effects.is_like(program.effects) else None
+            return dynamic if dynamic.effects.is_like(program.effects) else None
         except GlobalModeError:
             raise
         except Exception:
@@ -223,9 +228,6 @@ class Recording:
             for generator, state in states:
                 generator.set_state(state)
             budget.spend(time.perf_counter() - start)
-
-
-_ALSO_STATE = "one of its arguments is also an attribute or a global that it reads"
 
 
 def _is_leaf(value: Any) -> bool:

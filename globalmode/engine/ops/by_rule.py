@@ -46,7 +46,7 @@ def compute(op: Op, args: Args, kwargs: Kwargs) -> Any:
         return compute(op, *substituted(args, kwargs, map(half_sums.rounded, tensors)))
     result = run(decision, op, args, kwargs, tensors)
     if op_log.current.log is not None:
-        op_log.current.log.append(op_log.LoggedOp(op, args, kwargs, decision, result))
+        op_log.current.log.append(op_log.LoggedOp(op, args, kwargs, decision))
     return result
 
 

@@ -114,7 +114,7 @@ had been gathered, and a fallback at the same line.</p>
 <h2>Programs</h2>
 <p class="dim">Calls of modules that were replayed without running their Python.</p>
 {_replays(tallies[0])}
-<p class="dim">Modules whose calls recurred but ran op by op. Their submodules may still have been replayed.</p>
+<p class="dim">Modules whose calls recurred but ran op by op. Their children may have been replayed.</p>
 {_refusals(merged(tally.refusals for tally in tallies))}
 </body>
 </html>

@@ -1,4 +1,4 @@
-"""What a torch function does below autograd, which its name does not tell: writing, drawing, reading values."""
+"""What a torch function does that its name does not tell: writing, drawing, or reading values."""
 
 import time
 from collections.abc import Callable

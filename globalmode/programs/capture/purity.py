@@ -15,6 +15,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from globalmode.function_traits import words
+
 ATOMS = frozenset(
     [
         *(type(None), type(...), type(NotImplemented), bool, int, float, complex, str, bytes, range),
@@ -28,7 +30,7 @@ CONSTANTS = (
     *(*ATOMS, torch.finfo, torch.iinfo, np.dtype, np.ufunc, type(np.prod), re.Pattern, types.CodeType),
     *(types.GetSetDescriptorType, types.MemberDescriptorType, types.WrapperDescriptorType),
     *(types.MethodDescriptorType, types.ClassMethodDescriptorType, types.GenericAlias, types.UnionType),
-    *(type(threading.Lock()), type(threading.RLock()), type(collections.namedtuple("_", "a").a)),
+    *(type(threading.Lock()), type(threading.RLock()), type(vars(collections.namedtuple("_", "a"))["a"])),
 )
 """Objects of which only the identity matters."""
 
@@ -40,12 +42,18 @@ HOLDERS = (
 )
 """Types that have no state but the objects that they refer to."""
 
-_PURE_MODULES = frozenset(
-    ["builtins", "math", "cmath", "operator", "_operator", "itertools", "functools", "_functools", "collections", "_collections", "abc", "_abc", "types", "typing", "_typing", "weakref", "_weakref", "_contextvars", "numpy", "torch.return_types"]
+_PURE_MODULES = words(
+    """builtins math cmath operator _operator itertools functools _functools collections _collections abc
+    _abc types typing _typing weakref _weakref _contextvars numpy torch.return_types"""
 )
-_IMPURE_BUILTINS = frozenset(["print", "input", "open", "eval", "exec", "globals", "locals", "breakpoint", "dir"])
-_PURE_FUNCTIONS = frozenset(
-    ["exc_info", "exception", "get_ident", "getrecursionlimit", "intern", "_has_torch_function", "_has_torch_function_unary", "_has_torch_function_variadic", "_log_api_usage_once", "_get_tracing_state", "_get_dispatch_mode", "_len_torch_dispatch_stack", "_len_torch_function_stack", "_is_torch_function_mode_enabled", "is_grad_enabled", "is_autocast_enabled", "get_autocast_dtype", "is_autocast_cache_enabled", "_is_autocast_available", "set_autocast_enabled", "set_autocast_dtype", "set_autocast_cache_enabled", "clear_autocast_cache", "autocast_increment_nesting", "autocast_decrement_nesting", "_is_any_autocast_enabled"]
+_IMPURE_BUILTINS = words("print input open eval exec globals locals breakpoint dir")
+_PURE_FUNCTIONS = words(
+    """exc_info exception get_ident getrecursionlimit intern _has_torch_function _has_torch_function_unary
+    _has_torch_function_variadic _log_api_usage_once _get_tracing_state _get_dispatch_mode
+    _len_torch_dispatch_stack _len_torch_function_stack _is_torch_function_mode_enabled is_grad_enabled
+    is_autocast_enabled get_autocast_dtype is_autocast_cache_enabled _is_autocast_available
+    set_autocast_enabled set_autocast_dtype set_autocast_cache_enabled clear_autocast_cache
+    autocast_increment_nesting autocast_decrement_nesting _is_any_autocast_enabled"""
 )
 """By name. torch's are questions that a program's key answers, or settings that each node records."""
 

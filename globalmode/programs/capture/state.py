@@ -26,6 +26,7 @@ from torch import Tensor
 from globalmode import _torch
 from globalmode._torch import guards
 from globalmode._torch.guards import dict_version
+from globalmode.function_traits import words
 from globalmode.programs.capture import purity
 from globalmode.programs.capture.purity import ATOMS
 from globalmode.programs.capture.tracer import Reads, qualified
@@ -37,10 +38,10 @@ from globalmode.tensor.spec import can_be_global
 MOST_OBJECTS = 200_000
 
 # Syntax and built-in functions look these up without naming them.
-_SPECIAL = frozenset(
-    [name for kind in (int, list, dict, set, property) for name in dir(kind) if name.startswith("__")]
-    + ["__getattr__", "__call__", "__enter__", "__exit__", "__next__", "__missing__", "__instancecheck__", "__subclasscheck__", "__matmul__", "__rmatmul__", "__itruediv__"]
-) - {"__dict__", "__weakref__", "__annotations__"}
+_SPECIAL = words(
+    """__getattr__ __call__ __enter__ __exit__ __next__ __missing__ __instancecheck__ __subclasscheck__
+    __matmul__ __rmatmul__ __itruediv__"""
+) | {name for kind in (int, list, dict, set, property) for name in dir(kind) if name.startswith("__")}
 _CACHED = type(functools.cache(id))
 _UNSET = object()
 
@@ -112,8 +113,8 @@ class Snapshot:
             return "the module's class"
         versions = list(map(dict_version, self._dicts))
         if versions != self._versions:
-            for table, now, before in zip(self._tables, versions, self._versions):
-                if now != before and (name := table.change()) is not None:
+            for table, new, old in zip(self._tables, versions, self._versions):
+                if new != old and (name := table.change()) is not None:
                     return name
             self._versions = versions
         held = gc.get_referents(*self._holders)
@@ -129,6 +130,10 @@ class Snapshot:
         if not self._check_plain(*self._plain) or list(map(_layout, self._global)) != self._layouts:
             return "the shape, dtype or layout of a weight"
         return None
+
+    def holds_any(self, tensors: Iterable[Tensor], objects: Iterable[Any]) -> bool:
+        """Whether an argument is a part of the state too, which Python could tell with `is` or by a write."""
+        return not self.ids.isdisjoint(map(id, (*tensors, *(o for o in objects if not isinstance(o, tuple)))))
 
     def restore(self) -> None:
         """Undo what a rehearsal has written into dicts, lists and closures."""

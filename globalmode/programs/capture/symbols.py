@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from globalmode.function_traits import words
 from globalmode.programs.graph import Graph, Node, Ref
 
 
@@ -28,16 +29,28 @@ class Symbol:
         return type(self.value)
 
 
-class _Int(Symbol, torch.SymInt):  # type: ignore[misc]
+class _Int(Symbol, torch.SymInt):
     pass
 
 
-class _Float(Symbol, torch.SymFloat):  # type: ignore[misc]
+class _Float(Symbol, torch.SymFloat):
     pass
 
 
 def is_symbol(value: Any) -> bool:
     return issubclass(type(value), Symbol)
+
+
+def concrete(value: Any) -> Any:
+    """Arguments with the value of each symbol in its place."""
+    kind = type(value)
+    if kind is tuple or kind is list or kind is torch.Size:
+        return kind(map(concrete, value))
+    if kind is dict:
+        return {name: concrete(item) for name, item in value.items()}
+    if kind is slice:
+        return slice(*map(concrete, (value.start, value.stop, value.step)))
+    return value.value if is_symbol(value) else value
 
 
 class Algebra:
@@ -88,11 +101,11 @@ def _unary(func: Callable[..., Any], is_read: bool) -> Callable[..., Any]:
 
 
 def _define() -> None:
-    for name in ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "lshift", "rshift", "and", "or", "xor"]:
+    for name in words("add sub mul truediv floordiv mod pow lshift rshift and or xor"):
         func = getattr(operator, f"__{name}__")
         setattr(Symbol, f"__{name}__", _binary(func))
         setattr(Symbol, f"__r{name}__", _binary(func, is_reflected=True))
-    for name in ["eq", "ne", "lt", "le", "gt", "ge"]:
+    for name in words("eq ne lt le gt ge"):
         setattr(Symbol, f"__{name}__", _binary(getattr(operator, name)))
     for func in operator.neg, operator.pos, abs, round, math.floor, math.ceil, math.trunc:
         setattr(Symbol, f"__{func.__name__}__", _unary(func, is_read=False))

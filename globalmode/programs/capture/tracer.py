@@ -104,7 +104,8 @@ class Tracer:
         self._awaited: Any = None  # a torch function that was called, and has yet to reach the recorder
 
     @contextmanager
-    def running(self) -> Iterator[None]:
+    def seeing_names(self) -> Iterator[None]:
+        """No hook shows a built-in function's arguments, so those that take a name are replaced meanwhile."""
         originals = {name: vars(builtins)[name] for name in (*_BY_NAME, "vars", "id", "__import__")}
         stand_ins = {name: self._by_name(originals[name]) for name in _BY_NAME}
         stand_ins |= {"vars": self._vars(vars), "id": self._id(id), "__import__": self._import(__import__)}
@@ -204,8 +205,6 @@ class Tracer:
                 self.reads.settings.add(func)
             else:
                 self.refuse(f"it calls {qualified(func)}()")
-
-    # No hook shows the arguments of a built-in function, so those that take a name are replaced meanwhile.
 
     def _by_name(self, original: Callable[..., Any]) -> Callable[..., Any]:
         def stand_in(owner: Any, name: str, /, *rest: Any) -> Any:

@@ -25,8 +25,7 @@ _KEYED = purity.ATOMS - {int, float}
 _BY_IDENTITY = (type, torch.nn.Module, FunctionType, BuiltinFunctionType, enum.Enum)
 
 
-@lru_cache(maxsize=1024)
-def _base_of(kind: type) -> type | None:
+def _find_base(kind: type) -> type | None:
     """The built-in type whose items and attributes are all that an instance is made of, if there is one."""
     base = purity.native_base(kind)
     has_slots = any(vars(cls).get("__slots__") for cls in kind.__mro__)
@@ -34,6 +33,9 @@ def _base_of(kind: type) -> type | None:
         return None
     is_simple = base in (object, list, dict, OrderedDict, slice) or issubclass(base, tuple)
     return base if is_simple or base.__name__ == "SimpleNamespace" else None
+
+
+_base_of: Callable[[Any], type | None] = lru_cache(maxsize=1024)(_find_base)
 
 
 class _Contents(NamedTuple):

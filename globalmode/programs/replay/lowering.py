@@ -1,7 +1,7 @@
 """From a graph on whole shapes to one Python function on this rank's pieces.
 
-In the function, `v3` is this rank's piece of value 3, and `g3` is the tensor as the engine and the caller know
-it. Each form is made when a line first needs it.
+In the function, `v3` is this rank's piece of value 3, and `g3` is the tensor as the engine and the caller
+know it. Each form is made when a line first needs it.
 """
 
 import math
@@ -18,11 +18,11 @@ from globalmode.arguments import operands
 from globalmode.comm import world
 from globalmode.comm.source_lines import SourceLine
 from globalmode.dispatch import flops
+from globalmode.engine import locality
 from globalmode.layouts import Layout
 from globalmode.programs import graph as nodes
 from globalmode.programs.graph import UNREAD, Graph, Node, Ref, Settings
-from globalmode.programs.replay import pieces
-from globalmode.programs.replay.pieces import Pattern
+from globalmode.programs.replay.pieces import Miss, Pattern, counted, enter, joined, leave, piece, share_of
 from globalmode.programs.replay.plan import Plan
 from globalmode.tensor import strides
 from globalmode.tensor.sharding import Sharding, all_ranks
@@ -32,11 +32,9 @@ GROUP_BYTES = 4 << 20
 """Weights hand on their gradients in groups of this size, which can be summed while backward goes on."""
 
 _VARIABLE = re.compile(r"\b[vg]\d+\b")
-# For a piece of one row these may return their operand's memory, where they copy the whole.
-_MAY_NOT_COPY = ("reshape", "flatten", "contiguous", "to")
 _HELPERS = {
-    **{name: getattr(pieces, name) for name in ["Miss", "piece", "joined", "enter", "leave", "share_of", "counted"]},
-    "operands": operands,
+    function.__name__: function
+    for function in (Miss, piece, joined, enter, leave, share_of, counted, operands, locality.copied)
 }
 
 
@@ -257,8 +255,9 @@ class _Lowering:
             line = f"{targets[0]} = {expression}"
         else:
             expression = f"operands([{expression}])" if node.returns == "nested" else expression
-            is_open = self.graph.is_dynamic or node.has_data_shape
-            line = f"[{', '.join(targets)}] = {f'counted({expression}, {len(targets)})' if is_open else expression}"
+            if self.graph.is_dynamic or node.has_data_shape:
+                expression = f"counted({expression}, {len(targets)})"
+            line = f"[{', '.join(targets)}] = {expression}"
         if node.checks_values and self.has_voted and self.graph.is_shared:
             is_spread = not by_engine and any(map(self._is_global, node.operands))
             line = f"with run.checking({is_spread}):\n        {line}"
@@ -308,19 +307,19 @@ class _Lowering:
             return empties if node.returns == "one" else f"[{empties}]"
         if node.func is nodes.split:
             return self._split(node)
-        if node.func is nodes.reshape:
+        if node.func is locality.reshape:
             expression = self._reshape(node)
         else:
             expression = f"{self._function(node.func)}({self._arguments(node, self.piece)})"
         if (
             made
-            and node.func.__name__ in _MAY_NOT_COPY
+            and node.func.__name__ in locality.MAY_NOT_COPY
             and self.graph.root(node.results[0]) == node.results[0]
         ):
             roots = {node.results[0], self.graph.root(node.operands[0])}
             if self.joined_in[node.results[0]] or not roots.isdisjoint(self.plan.written):
                 source = self.piece(node.operands[0])
-                return f"run.copied({expression}, {source})"
+                return f"copied({expression}, {source})"
         return expression
 
     def _split(self, node: Node) -> str:

@@ -16,7 +16,9 @@ from globalmode import _torch
 from globalmode.cache import Cache
 from globalmode.comm import agreement
 from globalmode.dispatch.redistribute import keep_backward_on_this_thread
+from globalmode.engine import commands
 from globalmode.layouts import Layout
+from globalmode.programs.replay.gradients import accumulator
 from globalmode.sbp import broadcast, partial_sum
 from globalmode.tensor import strides
 from globalmode.tensor.global_tensor import GlobalTensor, versioned_with
@@ -110,6 +112,7 @@ class _Enter(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, patterns: Sequence[Pattern], *tensors: Tensor) -> Any:
         ctx.patterns = patterns
+        ctx.leaves = [tensor if tensor.is_leaf and tensor.requires_grad else None for tensor in tensors]
         ctx.set_materialize_grads(False)
         return tuple(
             versioned_with(t, piece(t, pattern).detach())
@@ -121,7 +124,21 @@ class _Enter(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
         with _torch.no_torch_function():
-            return None, *map(_whole_gradient, grads, ctx.patterns)
+            return None, *commands.replay(_pass_on, list(grads), ctx.leaves, ctx.patterns)
+
+
+def _pass_on(grads: list[Any], leaves: Sequence[Any], patterns: Sequence[Pattern]) -> list[Tensor | None]:
+    """The gradients for autograd to go on with. Those of ordinary weights take a shorter way."""
+    taken = [
+        position
+        for position, (grad, leaf) in enumerate(zip(grads, leaves))
+        if grad is not None and leaf is not None and accumulator.takes(leaf)
+    ]
+    if taken:
+        accumulator.add([leaves[position] for position in taken], [grads[position] for position in taken])
+    for position in taken:
+        grads[position] = None
+    return list(map(_whole_gradient, grads, patterns))
 
 
 def _whole_gradient(own: Tensor | None, pattern: Pattern) -> Tensor | None:
@@ -146,7 +163,9 @@ class _Leave(torch.autograd.Function):
         with _torch.no_torch_function():
             if grad is None:
                 return None, None
-            return (enter([dual], grad)[0] if grad.requires_grad else piece(grad, dual).detach()), None
+            if grad.requires_grad:
+                return commands.replay(enter, [dual], grad)[0], None
+            return commands.replay(piece, grad, dual).detach(), None
 
 
 def share_of(size: int, own: int, total: int) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from globalmode.dispatch import GlobalTensor, redistribute
 from globalmode.engine import plain_tensors, value_checks
 from globalmode.errors import GlobalModeError
 from globalmode.programs.graph import Graph, Settings
+from globalmode.programs.replay import cuda_graphs
 from globalmode.programs.replay.lowering import lower
 from globalmode.programs.replay.pieces import Miss, Pattern
 from globalmode.programs.replay.plan import make_plan
@@ -36,11 +38,15 @@ class Replayer:
     def __init__(self, graph: Graph, state: Sequence[Tensor], name: str) -> None:
         plan = make_plan(graph)
         self.graph, self.name = graph, name
+        self.fingerprint = graph.fingerprint() if graph.is_shared else 0
         self.lowered = lower(graph, plan, state)
         self.writes_outside = plan.commit_at < len(plan.nodes)
         self.compared_state = [t for index, t in zip(graph.state, state) if index in plan.compared]
         self.compared_inputs = [i for i, index in enumerate(graph.inputs) if index in plan.compared]
         self.generators = generators_of(graph)
+        self._cuda_graph = None
+        if cuda_graphs.is_wanted() and cuda_graphs.qualifies(graph, plan):
+            self._cuda_graph = cuda_graphs.CudaGraph(partial(_without_vote, self.lowered.function), state)
         self._event = tracing.Replay(name)
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
@@ -49,7 +55,10 @@ class Replayer:
         states = [generator.get_state() for generator in self.generators]
         try:
             try:
-                outputs, work = self.lowered.function(run, *inputs)
+                if self._cuda_graph is None:
+                    outputs, work = self.lowered.function(run, *inputs)
+                else:
+                    outputs, work = self._as_cuda_graph(run, self._cuda_graph)
             finally:
                 run.contexts.close()
         except Exception as error:
@@ -71,6 +80,18 @@ class Replayer:
                 tracing.emit(tracing.Work(flops, flops * site.own // site.total, site.is_split, source))
         return outputs  # type: ignore[no-any-return]
 
+    def _as_cuda_graph(self, run: "Run", cuda_graph: cuda_graphs.CudaGraph) -> tuple[list[Any], list[int]]:
+        if self.graph.is_shared:
+            run.vote()
+        run.is_committed = True  # so that a failed capture is an error, and not a quiet return to the Python
+        return cuda_graph(run.inputs)
+
+
+def _without_vote(function: cuda_graphs.Function, *inputs: Tensor) -> tuple[list[Any], list[int]]:
+    run = Run(None, inputs)
+    with run.contexts:
+        return function(run, *inputs)
+
 
 def generators_of(graph: Graph) -> list[torch.Generator]:
     """Those that the graph may draw from."""
@@ -84,22 +105,24 @@ def generators_of(graph: Graph) -> list[torch.Generator]:
 class Run:
     """One replay. The lowered function calls these methods."""
 
-    def __init__(self, replayer: Replayer, inputs: Sequence[Any]) -> None:
+    def __init__(self, replayer: Replayer | None, inputs: Sequence[Any]) -> None:
         self.replayer, self.inputs = replayer, inputs
         self.contexts = ExitStack()
         self.is_voting = self.has_voted = self.is_committed = False
 
     def vote(self) -> None:
         replayer = self.replayer
+        if replayer is None:
+            return
         identities = [
             stamp_of(value) if isinstance(value, GlobalTensor) else 0 if isinstance(value, Tensor) else value
             for value in self.inputs
         ]
         self.is_voting = True
-        if not vote(hash((replayer.graph.fingerprint, *identities)) or 1):
+        if not vote(hash((replayer.fingerprint, *identities)) or 1):
             raise Outvoted
         self.is_voting, self.has_voted = False, True
-        agreement.fold(replayer.graph.fingerprint)
+        agreement.fold(replayer.fingerprint)
         plain = [self.inputs[position] for position in replayer.compared_inputs]
         for tensor in plain if are_compared(replayer.compared_state) else plain + replayer.compared_state:
             plain_tensors.compare_once(tensor)
@@ -121,9 +144,6 @@ class Run:
 
     def plain(self, tensor: Tensor) -> Tensor:
         return redistribute.gathered(tensor) if isinstance(tensor, GlobalTensor) else tensor
-
-    def copied(self, result: Tensor, source: Tensor) -> Tensor:
-        return result.clone() if result.untyped_storage() is source.untyped_storage() else result
 
     def compare_draw(self, drawn: Tensor, name: str) -> None:
         plain_tensors.compare_draw(drawn.detach(), name)

@@ -1,48 +1,43 @@
 """Whether a call that the engine has just made comes to the same function on each rank's pieces.
 
 The layouts are the engine's choice, and so is whether anything was sent. What is left to know is whether the
-function's other arguments mean the same for a piece as for the whole. If in doubt the answer is no, and a
-replay hands the call to the engine.
+function's other arguments mean the same for a piece as for the whole. If in doubt the answer is no, and the
+call goes through the router each time.
 """
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from globalmode.arguments import name_of, operands
 from globalmode.comm import world
 from globalmode.engine.op_log import LoggedOp
-from globalmode.function_traits import Traits
+from globalmode.function_traits import Traits, words
 from globalmode.layouts import Layout
-from globalmode.programs import graph
 from globalmode.sbp import broadcast, split
 from globalmode.tensor.global_tensor import GlobalTensor
 from globalmode.tensor.metadata import is_direct, spec_of
 from globalmode.tensor.sharding import Sharding
 
-
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
 # Their operands line up with the result from the last dimension, once the last two are left aside.
-_BATCHED = _names("matmul rmatmul scaled_dot_product_attention")
-_LIKE = _names("zeros_like ones_like full_like")
-_RESHAPES = _names("view reshape view_as reshape_as flatten unflatten squeeze")
-_WITHOUT_SIZES = _names(
-    """transpose swapaxes permute movedim t T mT unsqueeze contiguous clone detach data to type float double
-    half bfloat16 long int bool repeat repeat_interleave tile normalize var std norm linalg_norm glu square
+_BATCHED = words("matmul rmatmul scaled_dot_product_attention")
+_LIKE = words("zeros_like ones_like full_like")
+_RESHAPES = words("view reshape view_as reshape_as flatten unflatten squeeze")
+_WITHOUT_SIZES = words(
+    """transpose swapaxes permute movedim t T mT unsqueeze contiguous clone detach data to type type_as float
+    double half bfloat16 long int bool repeat repeat_interleave tile normalize var std norm linalg_norm glu
     instance_norm multi_head_attention_forward view_as_real view_as_complex real imag pixel_shuffle
-    pixel_unshuffle max_pool1d avg_pool1d max_pool3d avg_pool3d cosine_similarity outer"""
+    pixel_unshuffle max_pool1d avg_pool1d max_pool3d avg_pool3d cosine_similarity"""
 )
 # The position of the dimension that each of these cuts or removes.
-_ALONG = dict.fromkeys(_names("select narrow unbind squeeze unflatten"), 1)
-_ALONG |= dict.fromkeys(_names("chunk split split_with_sizes"), 2)
+_ALONG = dict.fromkeys(words("select narrow unbind squeeze unflatten"), 1)
+_ALONG |= dict.fromkeys(words("chunk split split_with_sizes"), 2)
 
 
-class Call(NamedTuple):
+class Made(NamedTuple):
     """A call, and what the engine made of it. `args` may hold symbols."""
 
     func: Any
@@ -62,11 +57,24 @@ class Local(NamedTuple):
     slices: dict[int, Sharding]
 
 
+def reshape(tensor: Tensor, sizes: list[int]) -> Tensor:
+    """Stands for any function that only changes a split tensor's shape. `sizes` are the whole result's."""
+    return tensor.reshape(sizes)
+
+
+MAY_NOT_COPY = ("reshape", "reshape_as", "flatten", "contiguous", "to")
+"""For a piece of one row these may return their operand's memory, where they would copy the whole."""
+
+
+def copied(result: Tensor, source: Tensor) -> Tensor:
+    return result.clone() if result.untyped_storage() is source.untyped_storage() else result
+
+
 def has_piece(tensor: Tensor) -> bool:
     return not isinstance(tensor, GlobalTensor) or (is_direct(tensor) and not tensor.global_layout.is_partial)
 
 
-def on_pieces(call: Call, is_dynamic: bool) -> Local | None:
+def on_pieces(call: Made, is_dynamic: bool) -> Local | None:
     tensors = operands(call.args, call.kwargs)
     spread = [tensor for tensor in (*tensors, *call.results) if isinstance(tensor, GlobalTensor)]
     as_it_is = Local(call.func, call.args, call.kwargs, {})
@@ -74,6 +82,8 @@ def on_pieces(call: Call, is_dynamic: bool) -> Local | None:
         return None
     if not any(isinstance(tensor, GlobalTensor) for tensor in tensors):
         return None if spread else as_it_is
+    if _names_another_device(call):
+        return None
     if (
         all(t.global_layout.is_broadcast for t in spread)
         and len(spread[0].placement.flat) == world.world_size()
@@ -102,11 +112,18 @@ def on_pieces(call: Call, is_dynamic: bool) -> Local | None:
     is_known = (
         call.traits.is_piecewise or name in _WITHOUT_SIZES or (name == "setitem" and _spares_cuts(call))
     )
-    slices = sliced_operands(tensors, call.log) if is_known or is_one_op else None
+    slices = _sliced_operands(tensors, call.log) if is_known or is_one_op else None
     return None if slices is None else as_it_is._replace(slices=slices)
 
 
-def _op_name(call: Call) -> str:
+def _names_another_device(call: Made) -> bool:
+    """For a global tensor, any GPU means this rank's own."""
+    given: list[Any] = [call.kwargs.get("device"), *call.args[1:2] * (call.traits.bare_name == "to")]
+    devices = {torch.device(value) for value in given if type(value) in (str, torch.device)}
+    return int in map(type, given) or not devices <= {result.device for result in call.results}
+
+
+def _op_name(call: Made) -> str:
     packet = getattr(call.func, "overloadpacket", call.func)
     return (
         str(packet).replace(".", "::").removeprefix("aten::")
@@ -115,7 +132,7 @@ def _op_name(call: Call) -> str:
     )
 
 
-def sliced_operands(tensors: Sequence[Tensor], log: Sequence[LoggedOp]) -> dict[int, Sharding] | None:
+def _sliced_operands(tensors: Sequence[Tensor], log: Sequence[LoggedOp]) -> dict[int, Sharding] | None:
     """The operands that the engine cut, unless it also cut something that was made from one."""
     slices = {}
     for entry in log:
@@ -162,7 +179,7 @@ def _following(tensor: Tensor, layout: Layout, dims: dict[int, int]) -> Sharding
     return Sharding(Layout.of(layout.placement.with_type(tensor.device.type), sbp, tensor.shape, cuts))
 
 
-def _with_padding_mask(call: Call) -> Local | None:
+def _with_padding_mask(call: Made) -> Local | None:
     """The engine cuts only what `MultiheadAttention` has made of a whole mask."""
     mask, others = call.kwargs.get("key_padding_mask"), call.kwargs.get("attn_mask")
     if mask is None or _cuts(mask) or (others is not None and others.ndim > 2):
@@ -175,7 +192,7 @@ def _with_padding_mask(call: Call) -> Local | None:
     )
 
 
-def _spares_cuts(call: Call) -> bool:
+def _spares_cuts(call: Made) -> bool:
     """Whether indexing or chunking leaves every split dimension alone."""
     if not call.args:
         return False
@@ -196,13 +213,13 @@ def _spares_cuts(call: Call) -> bool:
     )
 
 
-def _sizes(call: Call) -> list[Any] | None:
+def _sizes(call: Made) -> list[Any] | None:
     given = (*call.args[1:], *call.kwargs.values())
     sizes = list(given[0]) if len(given) == 1 and isinstance(given[0], list | tuple) else list(given)
     return sizes if all(size.__class__ is int for size in sizes) else None
 
 
-def _reshaped(call: Call, is_dynamic: bool) -> Local | None:
+def _reshaped(call: Made, is_dynamic: bool) -> Local | None:
     source, result, name = next(iter(call.args), None), call.results[0], call.traits.bare_name
     if (
         not isinstance(source, GlobalTensor)
@@ -211,16 +228,16 @@ def _reshaped(call: Call, is_dynamic: bool) -> Local | None:
     ):
         return None
     if not is_dynamic:
-        return Local(graph.reshape, (source, list(result.shape)), {}, {})
+        return Local(reshape, (source, list(result.shape)), {}, {})
     if list(_cuts(source)) != [0] or list(_cuts(result)) != [0]:
         return None
     if name in ("view", "reshape"):
-        return None if (sizes := _sizes(call)) is None else Local(graph.reshape, (source, sizes), {}, {})
+        return None if (sizes := _sizes(call)) is None else Local(reshape, (source, sizes), {}, {})
     is_safe = name == "flatten" or (name in _ALONG and _spares_cuts(call))
     return Local(call.func, call.args, call.kwargs, {}) if is_safe else None
 
 
-def _expanded(call: Call, is_dynamic: bool) -> Local | None:
+def _expanded(call: Made, is_dynamic: bool) -> Local | None:
     source, result = call.args[0], call.results[0]
     sizes = _sizes(call) if is_dynamic else list(result.shape)
     added = result.ndim - source.ndim
