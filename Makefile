@@ -20,7 +20,7 @@ lint: .venv/.dev
 	$(BIN)/mypy
 
 fuzz: .venv/.dev
-	GLOBALMODE_PROGRAMS=200 $(BIN)/pytest -q tests/core/test_programs.py
+	GLOBALMODE_PROGRAMS=200 $(BIN)/pytest -q tests/core/test_random_ops.py tests/programs/test_random_modules.py
 
 bench: .venv/.dev
 	$(RUN) -n 2 --device cpu -m benchmarks.speed --chart docs/speed.png

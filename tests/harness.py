@@ -260,6 +260,7 @@ def _run(job):
     import torch
 
     from globalmode.comm import agreement
+    from globalmode.programs import budget
 
     owner = function = _load(job.module, job.path)
     for name in job.qualname.split("."):
@@ -274,6 +275,7 @@ def _run(job):
     torch.set_grad_enabled(True)
     torch.set_default_dtype(torch.float32)
     agreement.reset()
+    budget.FREE_SECONDS = float("inf")  # What is replayed must not depend on the tests that ran before.
     environment, folder = dict(os.environ), os.getcwd()
     try:
         function(*([owner()] if isinstance(owner, type) else []), **arguments)

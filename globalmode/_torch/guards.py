@@ -3,7 +3,9 @@
 All of it is in C or in `torch.nn`, so none of it imports the compiler.
 """
 
+import os
 from collections.abc import Callable, Sequence
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -28,6 +30,16 @@ def tensor_check(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
 
 is_under_compiler: Callable[[], object] = _dynamo.eval_frame.get_eval_frame_callback
 """Whether a compiled function is running, perhaps between two of its graphs."""
+
+
+def is_compiled_call(code: CodeType) -> bool:
+    return code.co_filename.endswith(os.path.join("torch", "_dynamo", "eval_frame.py"))
+
+
+def is_between_ops(frame: FrameType) -> bool:
+    """Whether the frame is the call of a module or a compiled function, and not made by the dispatcher."""
+    is_entry = frame.f_code.co_filename == torch.nn.modules.module.__file__ or is_compiled_call(frame.f_code)
+    return is_entry and not torch._C._dispatch_tls_is_dispatch_key_excluded(torch.DispatchKey.PythonTLSSnapshot)
 
 
 def is_default_device_mode(mode: object) -> bool:

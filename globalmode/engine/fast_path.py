@@ -43,7 +43,9 @@ def run_op_by_op(known: KnownCall, func: Any, call: Call, args: Args, kwargs: Kw
         with op_log.recording() as log:
             result = func(*args, **kwargs)
     known.is_tried = True
-    if call.is_pinned_down:
+    # A second tensor could give a chain's result another shape each time, as a mask does.
+    is_alone = len(call.tensors) == 1 or call.traits.second_is_pattern
+    if call.is_pinned_down and (call.traits.is_piecewise or is_alone):
         with no_torch_function():
             made = locality.Made(func, call.traits, tuple(args), dict(kwargs), operands([result]), log)
             known.shortcut = _on_pieces(made, call.tensors, result) if log else _views(call, args, result)
@@ -53,8 +55,7 @@ def run_op_by_op(known: KnownCall, func: Any, call: Call, args: Args, kwargs: Kw
 def _views(call: Call, args: Args, result: Any) -> Shortcut | None:
     """Make the views directly, however many view ops led to them."""
     first = args[0] if args else None
-    is_alone = len(call.tensors) == 1 or call.traits.second_is_pattern
-    if not call.traits.is_chain or not is_alone or type(first) is not GlobalTensor:
+    if not call.traits.is_chain or type(first) is not GlobalTensor:
         return None
     if result is first:
         return lambda args, pieces, named_pieces: args[0]

@@ -74,7 +74,8 @@ class Sites(dict[Any, _Site]):
     """Kept in the module itself, so that they go with it. A copy or a pickle of the module has none."""
 
     def __init__(self, module: nn.Module | None, is_marked: bool = False) -> None:
-        self.owner = None if module is None else ref(module)
+        # The guards hold the module's `__dict__`, which holds these. So they have to let go when it does.
+        self.owner = None if module is None else ref(module, lambda _: self.clear())
         self.is_marked = is_marked
         self.said: set[str] = set()
 

@@ -80,6 +80,10 @@ def size(tensor: torch.Tensor, dim: int) -> int:
     return tensor.shape[dim]
 
 
+def attribute(tensor: torch.Tensor, name: str) -> Any:
+    return getattr(tensor, name)
+
+
 def method(tensor: torch.Tensor, name: str, /, *args: Any, **kwargs: Any) -> Any:
     return getattr(tensor, name)(*args, **kwargs)
 

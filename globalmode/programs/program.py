@@ -147,6 +147,7 @@ class Recording:
                 with self._refusable():
                     self.program = self._program(recorder, snapshot, result, call.arguments, contents)
         finally:
+            recorder.release()
             self.seconds = time.perf_counter() - start
             budget.spend(self.seconds - recorder.seconds_in_ops)
         return result
@@ -174,6 +175,9 @@ class Recording:
         with _torch.no_torch_function():
             if (changed := snapshot.change(call.module)) is not None:
                 raise Refused(f"it changes {changed}")
+            for code in recorder.codes:
+                if id(code) not in snapshot.codes:
+                    raise Refused(f"it runs {code.co_qualname}, and no guard can tell where that comes from")
             effects = Effects(result, arguments.objects, contents, _is_leaf, snapshot.ids - {id(call.module)})
             leaves, effects.leaves = effects.leaves, []
             builder.set_outputs(leaves)
@@ -224,6 +228,7 @@ class Recording:
         except Exception:
             return None
         finally:
+            recorder.release()
             program.snapshot.restore()
             for generator, state in states:
                 generator.set_state(state)

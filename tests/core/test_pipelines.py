@@ -147,51 +147,15 @@ def stock_calls():
     }
 
 
-def innermost_input(module, args):
-    """The result of a call, and what its last convolution was given. A hook would change the call's path."""
-    seen, convolve = [], torch.nn.Conv2d.forward
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(torch.nn.Conv2d, "forward", lambda self, x: seen.append(x) or convolve(self, x))
-        return module(*args), seen[-1]
-
-
 @on_ranks(2)
-def test_every_stock_class_runs_on_own_rows_unasked_and_gives_the_same():
-    from globalmode.mode.parallel import STOCK
-
-    calls = stock_calls()
-    assert set(calls) == {name for names in STOCK.values() for name in names}
-    for module, args in calls.values():
+def test_diffusers_models_are_replayed_unasked_and_give_the_same():
+    for name, (module, args) in stock_calls().items():
         with torch.no_grad():
             expected = module(*args)
-            with global_mode():
-                module(*args)
-                result, inner = innermost_input(module, args)
-        assert is_plain(inner) and len(inner) == own_rows(3)
-        same(result, expected, atol=1e-4, rtol=1e-4)
-
-
-@on_ranks(2)
-def test_stock_classes_stay_op_by_op_when_switched_off_or_customised():
-    from diffusers.models.attention_processor import AttnProcessor2_0
-
-    class SharedStyle(AttnProcessor2_0):
-        def __call__(self, attn, hidden_states, encoder_hidden_states=None, attention_mask=None):
-            return super().__call__(attn, hidden_states - hidden_states.mean(0), encoder_hidden_states)
-
-    unet, args = pipeline("sd").unet, (torch.randn(4, 4, 8, 8), 5, torch.randn(4, 7, 32))
-    with torch.no_grad():
-        with global_mode():
-            unet(*args), unet(*args)
-        with global_mode(data_parallel=False):
-            assert isinstance(innermost_input(unet, args)[1], gm.GlobalTensor)
-        unet.set_attn_processor(SharedStyle())
-        try:
-            expected = unet(*args)
-            with global_mode():
-                same([unet(*args), unet(*args)], [expected] * 2, atol=1e-4, rtol=1e-4)
-        finally:
-            unet.set_attn_processor(AttnProcessor2_0())
+            with global_mode(), gm.trace() as log:
+                results = [module(*args) for _ in range(4)]
+        assert log.replays == [name] and log.own_flops < 0.7 * log.flops, log.refusals
+        same(results[-1], expected, atol=1e-4, rtol=1e-4)
 
 
 @functools.cache

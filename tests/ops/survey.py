@@ -13,6 +13,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 import globalmode as gm
+from globalmode.programs import budget
 
 # These return uninitialised memory, or read storage beyond the tensor's own elements.
 EXCLUDED = {
@@ -32,6 +33,7 @@ class Outcome:
     wrong: list = field(default_factory=list)
     raised: list = field(default_factory=list)
     fallbacks: set = field(default_factory=set)
+    replays: int = 0
 
     @property
     def is_right(self):
@@ -135,6 +137,17 @@ class Settings:
     twice: bool = False
     """Follow each sample with a taller one, and then make both calls again, which the fast path serves."""
     ranks: list | None = None
+    replayed: bool = False
+    """Make each call in a module, until that is replayed as a program."""
+
+
+class Calling(torch.nn.Module):
+    def __init__(self, op):
+        super().__init__()
+        self.op = op
+
+    def forward(self, /, *args, **kwargs):
+        return self.op(*args, **kwargs)
 
 
 def calls(info, settings, backward):
@@ -172,12 +185,15 @@ def survey_op(info, settings):
             case = f"{info.full_name} split({dim}) {name}"
             try:
                 with gm.trace() as log, torch.set_grad_enabled(settings.backward):
-                    actual = run(info.op, arguments, split, backward)
+                    op = gm.data_parallel(Calling(info.op)) if settings.replayed else info.op
+                    for _ in range(3 if settings.replayed else 1):
+                        actual = run(op, arguments, split, backward)
                 actual = gm.gather(actual)
             except Exception as error:
                 outcome.raised.append(f"{case}: {error!r}")
                 continue
             outcome.fallbacks |= {fallback.op for fallback in log.fallbacks}
+            outcome.replays += len(log.replays)
             try:
                 assert_same(actual, expected, precise)
             except AssertionError as error:
@@ -203,8 +219,11 @@ def main():
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--twice", action="store_true", help="repeat each call, with another shape between")
     parser.add_argument("--ranks", type=int, nargs="+", help="the placement (default: all ranks)")
+    parser.add_argument("--replayed", action="store_true", help="make each call as a program")
     args = parser.parse_args()
-    settings = Settings(args.samples, args.backward, getattr(torch, args.dtype), args.twice, args.ranks)
+    dtype = getattr(torch, args.dtype)
+    settings = Settings(args.samples, args.backward, dtype, args.twice, args.ranks, args.replayed)
+    budget.FREE_SECONDS = float("inf")
     outcomes = {}
     for name, outcome in survey(settings, args.names):
         outcomes[name] = outcome
@@ -218,7 +237,8 @@ def main():
     print(
         f"{len(outcomes)} ops, {cases} cases: {len(right)} right, "
         f"{sum(not outcome.fallbacks for outcome in right)} of them with no fallback, "
-        f"{sum(bool(outcome.wrong) for outcome in outcomes.values())} wrong"
+        f"{sum(bool(outcome.wrong) for outcome in outcomes.values())} wrong, "
+        f"{sum(bool(outcome.replays) for outcome in outcomes.values())} replayed"
     )
 
 

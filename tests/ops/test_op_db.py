@@ -11,6 +11,7 @@ WAYS = {
     "bfloat16": Settings(2, backward=True, dtype=torch.bfloat16),
     "twice": Settings(1, twice=True),
     "one rank of two": Settings(1, backward=True, ranks=[1]),
+    "replayed": Settings(1, backward=True, replayed=True),
 }
 
 
@@ -21,5 +22,6 @@ def test_every_op_is_right_and_nearly_all_stay_split(way):
     assert len(outcomes) > 500
     failures = [case for outcome in outcomes.values() for case in (outcome.wrong + outcome.raised)[:1]]
     assert not failures, "\n".join(failures)
+    assert not WAYS[way].replayed or sum(bool(outcome.replays) for outcome in outcomes.values()) > 500
     fell_back = [name for name, outcome in outcomes.items() if outcome.fallbacks]
     assert len(fell_back) <= len(outcomes) // 10, fell_back

@@ -115,7 +115,7 @@ class Builder:
         node.results = [self._add(tensor, bases.get(_memory(tensor))) for tensor in results]
         self.graph.nodes.append(node)
         if self.graph.is_dynamic and call.traits.bare_name == "squeeze" and results:
-            self.algebra.record(getattr, (Ref(node.results[0]), "ndim"), results[0].ndim, is_read=True)
+            self.algebra.record(nodes.attribute, (Ref(node.results[0]), "ndim"), results[0].ndim, is_read=True)
 
     def _simplified(self, call: Made) -> Made:
         """The same call with this rank's device, and without an operand that only lends its dtype."""

@@ -53,10 +53,12 @@ _PURE_FUNCTIONS = words(
     _len_torch_dispatch_stack _len_torch_function_stack _is_torch_function_mode_enabled is_grad_enabled
     is_autocast_enabled get_autocast_dtype is_autocast_cache_enabled _is_autocast_available
     set_autocast_enabled set_autocast_dtype set_autocast_cache_enabled clear_autocast_cache
-    autocast_increment_nesting autocast_decrement_nesting _is_any_autocast_enabled"""
+    autocast_increment_nesting autocast_decrement_nesting _is_any_autocast_enabled
+    _set_grad_enabled"""
 )
 """By name. torch's are questions that a program's key answers, or settings that each node records."""
 
+_OF_CLASSES = words("__new__ __instancecheck__ __subclasscheck__ __subclasshook__ __class_getitem__ mro")
 _PURE_RECEIVERS = (
     *(*ATOMS, list, tuple, set, frozenset, dict, collections.deque, slice, property, np.ufunc),
     *(types.MappingProxyType, types.GeneratorType, re.Pattern, re.Match, contextvars.ContextVar),
@@ -72,7 +74,7 @@ _GETTER = re.compile(r"_?(\w+_)?(is|get|has|are)[_A-Z]\w*")
 def is_pure_call(func: Any) -> bool:
     owner = func.__self__
     if isinstance(owner, type):
-        return func.__name__ == "__new__" or owner.__module__ in _PURE_MODULES
+        return func.__name__ in _OF_CLASSES or owner.__module__ in _PURE_MODULES
     if isinstance(owner, _PURE_RECEIVERS) and owner is not None:
         return not func.__name__.startswith("__reduce")
     if func.__name__ in _PURE_FUNCTIONS:

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -63,6 +64,11 @@ class Recorder(torch.overrides.TorchFunctionMode):
         """What the call would have taken unwatched."""
         return self._watcher.seconds
 
+    @property
+    def codes(self) -> list[CodeType]:
+        """Of the functions that this call ran."""
+        return self._tracer.codes
+
     def took_address_of(self, objects: Iterable[Any]) -> bool:
         """Whether the user's code has asked for the `id` of one of these."""
         asked = {address for address, file in self._tracer.addresses if not is_machinery(file)}
@@ -85,15 +91,20 @@ class Recorder(torch.overrides.TorchFunctionMode):
             self.refusal = self.refusal or "it leaves the grad mode or autocast changed"
         return result
 
+    def release(self) -> None:
+        """The tracer and the recorder refer to each other, and must not keep weights until a collection."""
+        self.builder = None
+
     def refuse(self, reason: str) -> None:
         if self.refusal is None:
             self._tracer.stop()
             self.refusal = reason if reason == budget.OUT_OF_TIME else f"{reason} at {caller()}"
             sys.setprofile(self._step_aside)
 
-    def _step_aside(self, *event: Any) -> None:
-        """Waits until both modes are on their stacks. torch takes one off while it handles a call."""
-        if self in _torch.function_modes() and (self.builder is None or _torch.count_dispatch_modes()):
+    def _step_aside(self, frame: FrameType, event: str, arg: Any) -> None:
+        """Leave at the next call of a module or a compiled function, where torch is not busy with a mode."""
+        is_on_stack = self in _torch.function_modes() and (self.builder is None or _torch.count_dispatch_modes())
+        if event == "call" and is_on_stack and guards.is_between_ops(frame):
             sys.setprofile(None)
             self._modes.close()
 
@@ -159,7 +170,7 @@ class Recorder(torch.overrides.TorchFunctionMode):
         if name in _FIXED or name in _OF_SIZES or func is guards.set_grad_enabled or func is torch.device:
             return self._call(func, args, kwargs)
         if name in _VIEW_PROPERTIES and traits.name in (name, "__get__") and len(args) == 1:
-            return self._record(getattr, replace(traits, bare_name=name), (args[0], name), {})
+            return self._record(nodes.attribute, replace(traits, bare_name=name), (args[0], name), {})
         if traits.is_question or traits.reads_memory or func in BACKWARD or kwargs.get("requires_grad"):
             self.refuse(f"it uses {name}")
             return self._call(func, args, kwargs)

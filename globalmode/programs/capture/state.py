@@ -91,7 +91,7 @@ class Snapshot:
         walk = _Walk(module, roots, reads)
         self.reads_size = reads.size
         self.ids = set(walk.seen)
-        self.tensors = walk.tensors
+        self.tensors, self.codes = walk.tensors, walk.found
         self._class, self._dict = type(module), vars(module)
         self._tables, self._settings = walk.tables, walk.settings
         self._dicts = [table.live for table in walk.tables]
@@ -179,9 +179,6 @@ class _Walk:
             if len(self.seen) > MOST_OBJECTS:
                 raise Refused(f"it can reach more than {MOST_OBJECTS:,} objects, such as {label}")
         self.holders.pop(id(module), None)
-        for code in reads.codes.values():
-            if id(code) not in self.found:
-                raise Refused(f"it runs {code.co_qualname}, and no guard can tell where that comes from")
 
     def _follow_globals(self) -> None:
         """Take from a Python module only the attributes that were spelled out, as in `torch.nn.Linear`."""
@@ -314,5 +311,5 @@ def _is_python(cls: type) -> bool:
     return purity.native_base(cls) is not cls
 
 
-PROGRAMS = "_globalmode_programs"
+PROGRAMS = "_recorded_calls"
 """The attribute in which a module keeps its programs."""

@@ -99,6 +99,7 @@ class Tracer:
         self.reads, self.refuse = reads, refuse
         self.is_on = False
         self.addresses: set[tuple[int, str]] = set()  # each result of `id`, and the file that asked
+        self.codes: list[CodeType] = []
         self._followers: dict[tuple[int, int], Any] = {}
         self._trusted: FrameType | None = None
         self._awaited: Any = None  # a torch function that was called, and has yet to reach the recorder
@@ -165,10 +166,11 @@ class Tracer:
             self.refuse("it enters a torch function mode")
         if file.startswith(_TRUSTED) or (is_ours and code.co_name in _TRUSTED_NAMES) or is_cleanup:
             return _TRUST
-        if (is_ours and not file.startswith(_TRACED)) or f"{os.sep}_dynamo{os.sep}eval_frame" in file:
+        if (is_ours and not file.startswith(_TRACED)) or guards.is_compiled_call(code):
             self.refuse(f"it calls {code.co_qualname}" if is_ours else "it calls a compiled function")
             return None
         reads.codes[id(code)] = code
+        self.codes.append(code)
         _, chains = reads.chains.setdefault(id(frame.f_globals), (frame.f_globals, set()))
         unseen = dict(_lines_of(code))
 

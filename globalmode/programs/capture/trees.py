@@ -140,42 +140,40 @@ class Effects:
         self._parts: list[Any] = [None] * len(objects)
         self._leaf_positions: list[int] = []
         self._steps: list[_Built] = []
-        positions = {id(value): position for position, value in enumerate(objects)}
-        unfinished: set[int] = set()
-
-        def describe(value: Any, position: int, is_new: bool) -> None:
-            base = _base_of(type(value))
-            if base is None:
-                raise Refused(f"it returns a new {qualified(type(value))}")
-            keys, items, names, attributes = _contents(value, base)
-            if not all(type(key) in purity.ATOMS for key in keys):
-                raise Refused("it returns a dict whose keys are neither strings nor numbers")
-            contents = _Contents(keys, tuple(map(add, items)), names, tuple(map(add, attributes)))
-            self._steps.append(_Built(position, type(value), base, contents, is_new))
-
-        def add(value: Any) -> int:
-            if id(value) in unfinished:
-                raise Refused("it returns an object that holds itself")
-            if id(value) in positions and type(value) not in purity.ATOMS:
-                return positions[id(value)]
-            position = positions[id(value)] = len(self._parts)
-            self._parts.append(None)
-            if is_leaf(value):
-                self.leaves.append(value)
-                self._leaf_positions.append(position)
-            elif type(value) in purity.ATOMS or id(value) in constants or isinstance(value, type):
-                self._parts[position] = value
-            else:
-                unfinished.add(id(value))
-                describe(value, position, is_new=True)
-                unfinished.remove(id(value))
-            return position
-
+        self._positions: dict[int, int | None] = {id(value): at for at, value in enumerate(objects)}
+        self._is_leaf, self._constants = is_leaf, constants
         for position, (value, old) in enumerate(zip(objects, before)):
-            now = _contents(value, _base_of(type(value)))
-            if not all(map(is_same, now, old)):
-                describe(value, position, is_new=False)
-        self._result = add(result)
+            if not all(map(is_same, _contents(value, _base_of(type(value))), old)):
+                self._describe(value, position, is_new=False)
+        self._result = self._add(result)
+        del self._positions, self._constants
+
+    def _add(self, value: Any) -> int:
+        if id(value) in self._positions and type(value) not in purity.ATOMS:
+            if (known := self._positions[id(value)]) is None:
+                raise Refused("it returns an object that holds itself")
+            return known
+        position, self._positions[id(value)] = len(self._parts), None
+        self._parts.append(None)
+        if self._is_leaf(value):
+            self.leaves.append(value)
+            self._leaf_positions.append(position)
+        elif type(value) in purity.ATOMS or id(value) in self._constants or isinstance(value, type):
+            self._parts[position] = value
+        else:
+            self._describe(value, position, is_new=True)
+        self._positions[id(value)] = position
+        return position
+
+    def _describe(self, value: Any, position: int, is_new: bool) -> None:
+        base = _base_of(type(value))
+        if base is None:
+            raise Refused(f"it returns a new {qualified(type(value))}")
+        keys, items, names, attributes = _contents(value, base)
+        if not all(type(key) in purity.ATOMS for key in keys):
+            raise Refused("it returns a dict whose keys are neither strings nor numbers")
+        contents = _Contents(keys, tuple(map(self._add, items)), names, tuple(map(self._add, attributes)))
+        self._steps.append(_Built(position, type(value), base, contents, is_new))
 
     def apply(self, objects: Sequence[Any], leaves: Sequence[Any]) -> Any:
         parts = self._parts.copy()

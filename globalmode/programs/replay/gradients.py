@@ -10,8 +10,9 @@ all ranks use it; if one does so alone, they stop with the error for ranks that 
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
+from weakref import ref
 
 import torch
 from torch import Tensor
@@ -36,6 +37,7 @@ class _Accumulator:
         self._ready: dict[int, int] = {}  # the sizes of those that this pass has added to
         self._started: list[tuple[PendingSum, list[Tensor], list[Tensor]]] = []  # with leaves and their slots
         self._leaves: dict[int, Tensor] = {}  # of this pass
+        self._first: Callable[[], object] = lambda: None  # the memory of the weight that a pass began with
         self._pass: int | None = None
         self._is_counting = self._was_used = self._defers = False
         self._passes = 0  # since the gradients were last used
@@ -50,7 +52,7 @@ class _Accumulator:
 
     def add(self, leaves: Sequence[Tensor], terms: Sequence[Tensor]) -> None:
         if self._pass != _torch.backward_pass_id():
-            self._begin_pass()
+            self._begin_pass(leaves[0].untyped_storage())
         for leaf, term in zip(leaves, terms):
             key, held = id(leaf), _torch.grad_property.__get__(leaf)
             if key in self._terms:
@@ -63,10 +65,13 @@ class _Accumulator:
         if not self._defers and sum(self._ready.values()) >= buckets.BUCKET_BYTES:
             self._start(list(self._ready))
 
-    def _begin_pass(self) -> None:
+    def _begin_pass(self, first: torch.UntypedStorage) -> None:
         is_nested = self._pass is not None
         self._pass = _torch.backward_pass_id()
         _torch.after_backward(lambda: commands.replay(self._end_pass))
+        if self._first() is not first:  # another model, of which nothing is known
+            self._first = ref(first)
+            self._is_counting, self._expected, self._passes = False, 1, 0
         if self._is_counting and not is_nested:
             if any(objects.all_gather_object(self._was_used)):
                 self._is_counting = self._passes != 1

@@ -45,14 +45,24 @@ def make_plan(graph: Graph) -> Plan:
         graph.tensor(index).requires_grad for node in graph.calls for index in node.results + node.writes
     )
     placements = {value.sharding.layout.placement.with_type("cpu") for value in tensors if value.sharding}
-    is_even = len(placements) <= 1 and not any(map(_leaves_a_rank_out, tensors))
-    if has_gradients and not is_even:
-        raise Refused("it needs gradients while some rank holds no rows")
-    is_cyclic = any(value.sharding is not None and value.sharding.cycles > 1 for value in tensors)
-    if graph.is_dynamic and (commit_at < len(steps) or is_cyclic or not is_even):
+    is_everywhere = len(placements) <= 1 and all(len(p.flat) == world.world_size() for p in placements)
+    if has_gradients and not is_everywhere:
+        raise Refused("it needs gradients, and some of its tensors are not on all ranks")
+    if graph.is_dynamic and (commit_at < len(steps) or not is_everywhere):
         raise Refused("its sizes cannot be left open")
 
-    by_engine = _engine_calls(graph, steps, last_write, has_gradients)
+    # A rank without rows skips a call. It would then lack its sizes, and its collectives in backward.
+    irregular = {
+        index
+        for index, value in enumerate(graph.values)
+        if value is not None and (has_gradients or graph.is_dynamic) and _is_irregular(value, graph.is_dynamic)
+    }
+    by_engine = {
+        at
+        for at, node in enumerate(steps)
+        if node.settings and not (node.is_local and irregular.isdisjoint(node.operands + node.results))
+    }
+    by_engine = _with_shared_memory(graph, steps, by_engine, last_write, has_gradients)
     joined = {index for at in by_engine for index in steps[at].operands} | set(graph.outputs)
     alone = next((at for at, node in enumerate(steps) if at in by_engine or node.draws), len(steps))
     checks = [at for at, node in enumerate(steps[: min(alone, commit_at)]) if node.checks_values]
@@ -68,11 +78,9 @@ def make_plan(graph: Graph) -> Plan:
     )
 
 
-def _leaves_a_rank_out(value: Value) -> bool:
-    if value.sharding is None:
-        return False
-    is_everywhere = len(value.sharding.layout.placement.flat) == world.world_size()
-    return not is_everywhere or any(0 in extents for extents in value.cuts.values())
+def _is_irregular(value: Value, is_dynamic: bool) -> bool:
+    is_cyclic = value.sharding is not None and value.sharding.cycles > 1
+    return (is_cyclic and is_dynamic) or any(0 in extents for extents in value.cuts.values())
 
 
 def _without_unused_numbers(graph: Graph) -> list[Node]:
@@ -84,15 +92,14 @@ def _without_unused_numbers(graph: Graph) -> list[Node]:
     return kept[::-1]
 
 
-def _engine_calls(
-    graph: Graph, steps: list[Node], last_write: dict[int, int], has_gradients: bool
+def _with_shared_memory(
+    graph: Graph, steps: list[Node], by_engine: set[int], last_write: dict[int, int], has_gradients: bool
 ) -> set[int]:
-    """Those that are not local, and all views and writes of memory that the engine knows of.
+    """Add all views and writes of memory that the engine knows of.
 
     The engine keeps copies and version counters in step with a tensor's memory, so a write into memory that
     it has seen must go through it.
     """
-    by_engine = {at for at, node in enumerate(steps) if not node.is_local}
     members: dict[int, list[Value]] = defaultdict(list)
     touching: dict[int, set[int]] = defaultdict(set)
     for at, node in enumerate(steps):

@@ -5,7 +5,7 @@ import os
 import pytest
 
 import globalmode as gm
-from tests.core.programs import run_program
+from tests.core.random_ops import run_program
 from tests.harness import on_ranks
 
 COUNT, PER_TEST = int(os.environ.get("GLOBALMODE_PROGRAMS", "20")), 10
