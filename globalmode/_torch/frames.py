@@ -4,8 +4,10 @@ They rest on the names of torch's files, functions and variables. `tests/core/te
 one of those changes.
 """
 
+import dis
 import os
 import sys
+from traceback import FrameSummary
 from types import FrameType
 from typing import Any
 
@@ -28,6 +30,21 @@ WEIGHT_MAKERS = LAYERS + _paths("nn/parameter.py", "ao/nn/", "distributed/fsdp/"
 FILE_LOADERS = _paths("serialization.py", "storage.py", "_utils.py", "distributed/checkpoint/")
 FORWARDERS = _paths("overrides.py", "utils/_device.py")
 """These only pass a call on to the next mode."""
+
+
+def without_interception(frame: FrameSummary) -> FrameSummary:
+    """`Module.__call__`'s frame on the line where it would be, had nothing taken over the call."""
+    code = torch.nn.Module.__call__.__code__
+    if (frame.filename, frame.name) != (code.co_filename, code.co_name):
+        return frame
+    *_, (line, end_line, column, end_column) = (
+        step.positions
+        for step in dis.get_instructions(code)
+        if step.opname.startswith("CALL") and step.positions
+    )
+    return FrameSummary(
+        frame.filename, line, frame.name, end_lineno=end_line, colno=column, end_colno=end_column
+    )
 
 
 def caller() -> FrameType | None:

@@ -39,7 +39,9 @@ def is_compiled_call(code: CodeType) -> bool:
 def is_between_ops(frame: FrameType) -> bool:
     """Whether the frame is the call of a module or a compiled function, and not made by the dispatcher."""
     is_entry = frame.f_code.co_filename == torch.nn.modules.module.__file__ or is_compiled_call(frame.f_code)
-    return is_entry and not torch._C._dispatch_tls_is_dispatch_key_excluded(torch.DispatchKey.PythonTLSSnapshot)
+    return is_entry and not torch._C._dispatch_tls_is_dispatch_key_excluded(
+        torch.DispatchKey.PythonTLSSnapshot
+    )
 
 
 def is_default_device_mode(mode: object) -> bool:
@@ -59,5 +61,9 @@ def module_call(module: torch.nn.Module) -> Callable[..., Any]:
     return module._call_impl
 
 
-def has_children(module: torch.nn.Module) -> bool:
-    return bool(vars(module).get("_modules"))
+def is_opaque(module: torch.nn.Module) -> bool:
+    """Whether it is one of torch's single layers, or compiled, so that a program has nothing to gain."""
+    home = type(module).__module__
+    if home.startswith("torch.nn."):
+        return not vars(module).get("_modules")
+    return home.startswith(("torch._dynamo.", "torch.jit."))

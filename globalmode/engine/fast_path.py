@@ -88,6 +88,8 @@ def _on_pieces(made: locality.Made, tensors: Sequence[Tensor], result: Any) -> S
     spec, local = spec_of(result), locality.on_pieces(made, is_dynamic=False)
     if local is None or not strides.is_dense(spec.shape, spec.stride) or spec.has_bits:
         return None
+    if local.func is made.func and local.kwargs.keys() != made.kwargs.keys():
+        return None
     if not all(_is_data(tensor, tensors, made.log) for tensor in tensors):
         return None
     if any(isinstance(tensor, GlobalTensor) and shares_storage(result, tensor) for tensor in tensors):

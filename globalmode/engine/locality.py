@@ -34,7 +34,7 @@ _WITHOUT_SIZES = words(
 )
 # The position of the dimension that each of these cuts or removes.
 _ALONG = dict.fromkeys(words("select narrow unbind squeeze unflatten"), 1)
-_ALONG |= dict.fromkeys(words("chunk split split_with_sizes"), 2)
+_ALONG |= dict.fromkeys(words("chunk split split_with_sizes tensor_split"), 2)
 
 
 class Made(NamedTuple):
@@ -108,10 +108,16 @@ def on_pieces(call: Made, is_dynamic: bool) -> Local | None:
             return as_it_is._replace(slices=slices)
     if call.func is F.multi_head_attention_forward and (local := _with_padding_mask(call)) is not None:
         return local
-    is_one_op = len(call.log) == 1 and name_of(call.log[0].op).strip("_") == _op_name(call)
+    is_one_op = (
+        len(call.log) == 1
+        and not _takes_sizes(call.log[0])
+        and name_of(call.log[0].op).strip("_") == _op_name(call)
+    )
     is_known = (
         call.traits.is_piecewise or name in _WITHOUT_SIZES or (name == "setitem" and _spares_cuts(call))
     )
+    if name == "repeat_interleave" and len(tensors) == 1:  # Its `output_size` is that of the whole.
+        as_it_is = as_it_is._replace(kwargs={k: v for k, v in call.kwargs.items() if k != "output_size"})
     slices = _sliced_operands(tensors, call.log) if is_known or is_one_op else None
     return None if slices is None else as_it_is._replace(slices=slices)
 
@@ -132,13 +138,17 @@ def _op_name(call: Made) -> str:
     )
 
 
+def _takes_sizes(entry: LoggedOp) -> bool:
+    """Whether the engine had to change the op's arguments for a piece."""
+    return entry.decision.strategy is not None and entry.decision.strategy.rule.resize is not None
+
+
 def _sliced_operands(tensors: Sequence[Tensor], log: Sequence[LoggedOp]) -> dict[int, Sharding] | None:
     """The operands that the engine cut, unless it also cut something that was made from one."""
     slices = {}
     for entry in log:
         decision = entry.decision
-        is_resized = decision.strategy is not None and decision.strategy.rule.resize is not None
-        if is_resized and any(set(_cuts(tensor)) - {0} for tensor in tensors):
+        if _takes_sizes(entry) and any(set(_cuts(tensor)) - {0} for tensor in tensors):
             return None
         for operand, target in zip(operands(entry.args, entry.kwargs), decision.targets or ()):
             if target is not None:

@@ -6,12 +6,13 @@ import traceback
 from collections.abc import Sequence
 from traceback import FrameSummary, StackSummary, TracebackException
 
+from globalmode._torch.frames import without_interception
 from globalmode.errors import GlobalModeError
 from globalmode.paths import PACKAGE
 
 _OVERRIDES = os.path.join(os.sep, "torch", "overrides.py")
 # What Python and torch put between the user's code and ours.
-_GLUE = re.compile(r"<frozen (runpy|importlib)|/runpy\.py$|/torch/(overrides|_ops|_compile)\.py$")
+_GLUE = re.compile(r"<program>|<frozen (runpy|importlib)|/runpy\.py$|/torch/(overrides|_ops|_compile)\.py$")
 _DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 
 
@@ -41,6 +42,8 @@ def _ordinary(frames: Sequence[FrameSummary]) -> StackSummary:
         # A torch function that hands over to a mode is called again by the mode.
         if frame.filename.endswith(_OVERRIDES) and kept and "handle_torch_function" in (kept[-1].line or ""):
             kept.pop()
+        if frame.filename.startswith(PACKAGE) and kept:
+            kept[-1] = without_interception(kept[-1])
         if not frame.filename.startswith(PACKAGE) and not _GLUE.search(frame.filename):
             kept.append(frame)
     return StackSummary.from_list(kept)

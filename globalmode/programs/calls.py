@@ -101,15 +101,12 @@ def is_candidate(module: nn.Module) -> bool:
     """Asked at every call of every module, so the quick answers come first."""
     if thread.is_decided:
         return False
-    if not is_marked(module):
-        is_layer = type(module).__module__.startswith("torch.") and not guards.has_children(module)
-        if is_layer or not current_global_mode().replays:
-            return False
+    if not is_marked(module) and (not current_global_mode().replays or guards.is_opaque(module)):
+        return False
     link = world.started()
     return not (
         threading.get_ident() != (threading.main_thread().ident if link is None else link.thread)
         or world.is_child
-        or guards.is_under_compiler()
         or _torch.in_backward()
         or _torch.is_recording()
         or _torch.saved_tensor_hooks()  # Checkpointing has to save the same tensors when it recomputes.
@@ -119,7 +116,8 @@ def is_candidate(module: nn.Module) -> bool:
 
 def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     function, block = guards.module_call(module), current_global_mode()
-    if os.environ.get("GLOBALMODE_DATA_PARALLEL") == "0":
+    # The compiler is switched off within `is_candidate`, which therefore cannot tell whether it was on.
+    if guards.is_under_compiler() or os.environ.get("GLOBALMODE_DATA_PARALLEL") == "0":
         return function(*args, **kwargs)
     sites = sites_of(module)
     with _torch.no_torch_function():

@@ -8,6 +8,8 @@ import globalmode as gm
 from tests.harness import on_ranks
 from tests.ops.zoo import MODELS
 
+CALLS = 4  # The first runs op by op, and the last is replayed.
+
 
 def outputs(module, inputs):
     torch.manual_seed(1)
@@ -38,19 +40,25 @@ def test_inference(name):
     module, inputs = build(name)
     with torch.no_grad():
         expected = outputs(module.eval(), inputs)
-        with gm.global_mode(), gm.trace() as log:
-            actual = outputs(module, inputs)
-    torch.testing.assert_close(gm.gather(actual), expected, rtol=1e-4, atol=2e-5)
-    assert_split(log)
+        for _ in range(CALLS):
+            with gm.global_mode(), gm.trace() as log:
+                actual = outputs(module, inputs)
+            torch.testing.assert_close(gm.gather(actual), expected, rtol=1e-4, atol=2e-5)
+            assert_split(log)
+    assert log.replays == [type(module).__name__], log.refusals
 
 
 @on_ranks(2)
 @pytest.mark.parametrize("name", MODELS)
 def test_training(name):
     module, inputs = build(name)
-    expected = train_step(module.train(), inputs)
-    module, inputs = build(name)
-    with gm.global_mode(), gm.trace() as log:
-        actual = train_step(module.train(), inputs)
-    torch.testing.assert_close(gm.gather(actual), expected, rtol=1e-3, atol=5e-5)
-    assert_split(log)
+    twin, _ = build(name)
+    for _ in range(CALLS):
+        module.zero_grad(), twin.zero_grad()
+        expected = train_step(twin.train(), inputs)
+        with gm.global_mode(), gm.trace() as log:
+            actual = train_step(module.train(), inputs)
+        torch.testing.assert_close(gm.gather(actual), expected, rtol=1e-3, atol=5e-5)
+        assert_split(log)
+    if name != "wav2vec2":  # It sets `requires_grad` of its input, so only its children are replayed.
+        assert log.replays == [type(module).__name__], log.refusals

@@ -98,14 +98,14 @@ def test_backward_runs_no_op_through_the_engine_and_sums_overlap_it():
     with (
         mock.patch.object(lowering, "GROUP_BYTES", 20_000),
         mock.patch.object(buckets, "BUCKET_BYTES", 20_000),
+        gm.global_mode(),
     ):
-        with gm.global_mode():
-            for _ in range(WARM):
-                x = torch.randn(4, 64, requires_grad=True)
-                hidden = net(x)
-            with gm.trace() as log, commands.intercepted(lambda c: names.append(c.name) or c.run()):
-                x.register_hook(lambda grad: sums_so_far.append(len(log.collectives)))
-                hidden.backward(torch.ones(4, 64))
+        for _ in range(WARM):
+            x = torch.randn(4, 64, requires_grad=True)
+            hidden = net(x)
+        with gm.trace() as log, commands.intercepted(lambda c: names.append(c.name) or c.run()):
+            x.register_hook(lambda grad: sums_so_far.append(len(log.collectives)))
+            hidden.backward(torch.ones(4, 64))
     assert names.count("run_op") < 8 and sums_so_far[0] >= 3
 
 

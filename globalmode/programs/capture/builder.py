@@ -76,7 +76,7 @@ class Builder:
         self.check(written)
         others = _beside_tensors(result)
         if name not in _READS and any(other is not None for other in others):
-            if tensors or seen.ops:
+            if tensors or seen.draws:
                 raise Refused(f"it calls {name}")
             return
         if any(result is tensor for tensor in tensors):
@@ -115,7 +115,9 @@ class Builder:
         node.results = [self._add(tensor, bases.get(_memory(tensor))) for tensor in results]
         self.graph.nodes.append(node)
         if self.graph.is_dynamic and call.traits.bare_name == "squeeze" and results:
-            self.algebra.record(nodes.attribute, (Ref(node.results[0]), "ndim"), results[0].ndim, is_read=True)
+            self.algebra.record(
+                nodes.attribute, (Ref(node.results[0]), "ndim"), results[0].ndim, is_read=True
+            )
 
     def _simplified(self, call: Made) -> Made:
         """The same call with this rank's device, and without an operand that only lends its dtype."""

@@ -20,7 +20,6 @@ _DROPPING = ("dropout_p", "dropout", "train", "training")
 class Seen:
     """Of the aten ops of one call."""
 
-    ops: int = 0
     written: list[Tensor] = field(default_factory=list)
     draws: bool = False
     checks_values: bool = False
@@ -46,7 +45,6 @@ class OpWatcher(_torch.DispatchMode):
             if kernel is not None and not _torch.has_own_kernel(op):  # as autograd would have
                 with self:
                     return kernel(*args, **kwargs)
-            seen.ops += 1
             if not _is_ordinary(op):
                 _look_closer(seen, op, args, kwargs)
             start = time.perf_counter()

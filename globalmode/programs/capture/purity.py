@@ -66,7 +66,7 @@ _PURE_RECEIVERS = (
 )
 _PURE_CLASSES = (
     *(torch.dtype, torch.device, torch.Size, torch.finfo, torch.iinfo, torch.layout, torch.memory_format),
-    *(torch.Generator, torch.Tensor.__base__, re.Pattern, threading.local),
+    *(torch.Generator, torch.Tensor.__base__, torch.ScriptObject, re.Pattern, threading.local),
 )
 _GETTER = re.compile(r"_?(\w+_)?(is|get|has|are)[_A-Z]\w*")
 
@@ -80,6 +80,11 @@ def is_pure_call(func: Any) -> bool:
     if func.__name__ in _PURE_FUNCTIONS:
         return True
     return func.__module__ in _PURE_MODULES and func.__name__ not in _IMPURE_BUILTINS
+
+
+def copies_attributes(func: Any) -> bool:
+    """Whether it is the method with which `copy` takes all attributes of an ordinary object."""
+    return func.__name__ == "__reduce_ex__" and native_base(type(func.__self__)) in HOLDERS
 
 
 def is_torch_function(func: Any) -> bool:
@@ -106,7 +111,8 @@ def is_pure_class(cls: type) -> bool:
 def native_base(cls: type) -> type:
     """The nearest class written in C, which decides what an instance holds beside its attributes."""
     is_python = cls.__flags__ & _HEAP_TYPE and not cls.__flags__ & _IMMUTABLE_TYPE
-    if is_python and type(vars(cls).get("__new__")) is not types.BuiltinFunctionType:
+    is_bound = type(vars(cls).get("__init__")).__name__ == "instancemethod"  # by pybind11
+    if is_python and not is_bound and type(vars(cls).get("__new__")) is not types.BuiltinFunctionType:
         return native_base(cls.__base__ or object)
     return cls
 

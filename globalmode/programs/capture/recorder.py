@@ -15,6 +15,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from globalmode import _torch
 from globalmode._torch import guards
@@ -57,7 +58,7 @@ class Recorder(torch.overrides.TorchFunctionMode):
         self._is_dynamic = builder is not None and builder.graph.is_dynamic
         self._deadline = time.perf_counter() + seconds
         self._tracer, self._watcher = Tracer(reads, self.refuse), OpWatcher(self.refuse)
-        self._modes = ExitStack()
+        self._modes, self._patches = ExitStack(), ExitStack()
 
     @property
     def seconds_in_ops(self) -> float:
@@ -80,8 +81,9 @@ class Recorder(torch.overrides.TorchFunctionMode):
             if gc.isenabled():  # A finalizer would be taken for a part of the call.
                 stack.callback(gc.enable)
                 gc.disable()
-            stack.enter_context(self._tracer.seeing_names())
-            stack.enter_context(self._own_methods())
+            stack.enter_context(self._patches)
+            self._patches.enter_context(self._tracer.seeing_names())
+            self._patches.enter_context(self._own_methods())
             stack.enter_context(self._modes)
             self._modes.callback(_torch.remove_mode, self.__enter__())  # type: ignore[no-untyped-call]
             if self.builder is not None:
@@ -98,12 +100,15 @@ class Recorder(torch.overrides.TorchFunctionMode):
     def refuse(self, reason: str) -> None:
         if self.refusal is None:
             self._tracer.stop()
+            self._patches.close()
             self.refusal = reason if reason == budget.OUT_OF_TIME else f"{reason} at {caller()}"
             sys.setprofile(self._step_aside)
 
     def _step_aside(self, frame: FrameType, event: str, arg: Any) -> None:
         """Leave at the next call of a module or a compiled function, where torch is not busy with a mode."""
-        is_on_stack = self in _torch.function_modes() and (self.builder is None or _torch.count_dispatch_modes())
+        is_on_stack = self in _torch.function_modes() and (
+            self.builder is None or _torch.count_dispatch_modes()
+        )
         if event == "call" and is_on_stack and guards.is_between_ops(frame):
             sys.setprofile(None)
             self._modes.close()
@@ -171,7 +176,8 @@ class Recorder(torch.overrides.TorchFunctionMode):
             return self._call(func, args, kwargs)
         if name in _VIEW_PROPERTIES and traits.name in (name, "__get__") and len(args) == 1:
             return self._record(nodes.attribute, replace(traits, bare_name=name), (args[0], name), {})
-        if traits.is_question or traits.reads_memory or func in BACKWARD or kwargs.get("requires_grad"):
+        reads_lengths = traits.reads_memory and not all(map(_is_float, operands(args[1:], kwargs)))
+        if traits.is_question or reads_lengths or func in BACKWARD or kwargs.get("requires_grad"):
             self.refuse(f"it uses {name}")
             return self._call(func, args, kwargs)
         if func in auto.COUNTED:
@@ -205,3 +211,8 @@ class Recorder(torch.overrides.TorchFunctionMode):
             return math.prod(sizes)
         dim = 0 if name == "__len__" else next(iter((*args[1:], *kwargs.values())), None)
         return sizes if dim is None else sizes[dim]
+
+
+def _is_float(tensor: Tensor) -> bool:
+    with _torch.no_torch_function():
+        return tensor.is_floating_point()

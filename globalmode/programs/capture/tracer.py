@@ -197,7 +197,9 @@ class Tracer:
         elif event == "c_call":
             if frame.f_code.co_filename == __file__ or purity.is_pure_call(func):
                 return
-            if purity.is_torch_function(func) and self._awaited is None:
+            if purity.copies_attributes(func):
+                self.reads.exposed.add(type(func.__self__))
+            elif purity.is_torch_function(func) and self._awaited is None:
                 self._awaited = func
             else:
                 self.refuse(f"it calls {qualified(self._awaited or func)}()")

@@ -55,7 +55,9 @@ def make_plan(graph: Graph) -> Plan:
     irregular = {
         index
         for index, value in enumerate(graph.values)
-        if value is not None and (has_gradients or graph.is_dynamic) and _is_irregular(value, graph.is_dynamic)
+        if value is not None
+        and (has_gradients or graph.is_dynamic)
+        and _is_irregular(value, graph.is_dynamic)
     }
     by_engine = {
         at
