@@ -28,6 +28,9 @@ Positions = tuple[int, ...]
 Registration = Callable[[Any, Positions], object]
 """Takes a definition, and the positions at which it gets numbers for host inputs."""
 
+SHORTCUTS: dict[Any, Body] = {}
+"""For an op, a function that does the same to plain tensors without the dispatcher. Programs call that."""
+
 _NAMESPACE = "globalmode_ops"
 _OPS: dict[str, "CustomOp"] = {}
 _TAKEN: set[str] = set()

@@ -24,8 +24,8 @@ _OF_DIVISORS = re.compile(r"(floor_divide|remainder|fmod|div)_?")
 _OF_FLOATS = re.compile(
     r"binary_cross_entropy|mvlgamma_?|cholesky(_inverse)?|_?linalg_(eig\w*|svd|lstsq|pinv|ldl_solve|lu_solve)"
 )
-# Any other library's op may refuse values. Our kernels refuse none that only one rank holds.
-_KNOWN_NAMESPACES = ("aten", "globalmode_kernels")
+KNOWN_NAMESPACES = ("aten", "globalmode_kernels")
+"""Any other library's op may refuse values. Our kernels refuse none that only one rank holds."""
 
 made = 0
 """Counts calls of `make`. A compiled graph learns from it whether it needs a check."""
@@ -41,7 +41,7 @@ def is_needed(op: Op, tensors: Sequence[Tensor]) -> bool:
         return all(is_integer) and len(tensors) > 1
     if _OF_INDICES.fullmatch(name):
         return any(is_integer[1:])
-    return bool(_OF_FLOATS.fullmatch(name)) or op.namespace not in _KNOWN_NAMESPACES
+    return bool(_OF_FLOATS.fullmatch(name)) or op.namespace not in KNOWN_NAMESPACES
 
 
 def make() -> None:

@@ -106,7 +106,7 @@ class Node:
     checks_values: bool = False
     """See `engine.value_checks`."""
     has_data_shape: bool = False
-    """Whether the results' shapes depend on a tensor's values, as with `nonzero`."""
+    """Whether the results' shapes may depend on a tensor's values, as with `nonzero` or an unknown op."""
     read: Any = UNREAD
     """What Python got from the call and may have branched on. A replay has to get the same."""
     work: Work | None = None

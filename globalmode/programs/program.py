@@ -15,7 +15,7 @@ from globalmode._torch import guards
 from globalmode.comm import tracing
 from globalmode.engine import commands
 from globalmode.errors import GlobalModeError
-from globalmode.mode.block import Block
+from globalmode.mode.block import Block, is_in_block
 from globalmode.programs import budget
 from globalmode.programs.capture.builder import Builder
 from globalmode.programs.capture.recorder import Recorder
@@ -98,6 +98,7 @@ class Call:
             arguments.structure,
             _torch.call_context(),
             torch.is_inference_mode_enabled(),
+            is_in_block(),
             modes,
         )
         try:

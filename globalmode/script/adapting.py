@@ -61,7 +61,7 @@ def _call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if world.world_size() > 1 or cuda_calls.is_cpu_for_cuda() or gm.current_global_mode().is_enabled:
         if "device_map" in kwargs:
             return cuda_calls.load_on_own_gpu(function, *args, **kwargs)
-        if adapter := _ADAPTERS.get(function) or _safetensors_adapter(function):
+        if adapter := adapter_of(function):
             return adapter(function, *args, **kwargs)
     return function(*args, **kwargs)
 
@@ -94,7 +94,10 @@ def _locally(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
 
-def _safetensors_adapter(function: Any) -> Callable[..., Any] | None:
+def adapter_of(function: Any) -> Callable[..., Any] | None:
+    """The answer never changes, so a program needs no guard on it, nor on the adapters that were not used."""
+    if adapter := _ADAPTERS.get(function):
+        return adapter
     for module, name, position in ("safetensors.torch", "load_file", 1), ("safetensors", "safe_open", 2):
         if getattr(sys.modules.get(module), name, None) is function:
             return with_device(own, position, "device")

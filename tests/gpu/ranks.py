@@ -2,8 +2,10 @@
 
 import copy
 import itertools
+import os
 import sys
 import warnings
+from unittest import mock
 
 import globalmode_kernels as gk
 import numpy as np
@@ -14,7 +16,10 @@ from torch import nn
 import globalmode as gm
 from globalmode import global_mode, sbp
 from globalmode.comm import transport
+from globalmode.programs import budget
+from globalmode.programs.replay import cuda_graphs
 from tests.kernels import models
+from tests.programs.support import WARM, Net, compare
 
 LAYOUTS = [sbp.split(0), sbp.split(1), sbp.broadcast, sbp.partial_sum]
 
@@ -58,6 +63,39 @@ def check_training(device):
         torch.testing.assert_close(got.grad.cpu(), expected.grad.cpu(), atol=1e-5, rtol=1e-4)
 
 
+def check_programs(device):
+    """Replayed with gradients, and without them, where it is a CUDA graph if that is asked for."""
+
+    def steps():
+        net, results = Net().to(device), []
+        optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
+        for _ in range(WARM + 2):
+            net(torch.randn(5, 4).to(device)).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            with torch.no_grad():
+                results.append(net(torch.randn(5, 4).to(device)).cpu())
+        return results
+
+    log = compare(steps)
+    assert len(log.replays) == 6 and log.split_fraction > 0.9
+
+
+def check_cuda_graphs(device):
+    model, args = models.built(models.unet, 4, device=device)
+
+    def steps():
+        return [models.output(model, [x * (1 + step / 10) for x in args]) for step in range(WARM + 2)]
+
+    with (
+        mock.patch.dict(os.environ, GLOBALMODE_CUDA_GRAPHS="1"),
+        mock.patch.object(cuda_graphs, "capture", wraps=cuda_graphs.capture) as capture,
+        torch.no_grad(),
+    ):
+        assert len(compare(steps, atol=1e-4, rtol=1e-4).replays) == 3
+    assert capture.call_count == 1
+
+
 def check_fused_pipeline(device):
     pipe = models.tiny_pipeline().to(device)
     expected = models.images_of(pipe, 3)
@@ -85,12 +123,12 @@ def check_default_group(device):
     assert x.sum().item() == 24
 
 
-CHECKS = [check_boxing, check_draws, check_training, check_fused_pipeline, check_large_moves]
-ALL_CHECKS = {check.__name__: check for check in (*CHECKS, check_default_group)}
+CHECKS = [check_boxing, check_draws, check_training, check_programs, check_fused_pipeline, check_large_moves]
+ALL_CHECKS = {check.__name__: check for check in (*CHECKS, check_cuda_graphs, check_default_group)}
 
 if __name__ == "__main__":
     warnings.simplefilter("error", gk.KernelWarning)
-    torch.backends.cudnn.allow_tf32 = False
+    torch.backends.cudnn.allow_tf32, budget.FREE_SECONDS = False, 600
     assert (transport.carries("cuda", "cuda") == "cuda") == (sys.argv[1] == "nccl")
     ALL_CHECKS[sys.argv[2]]("cuda")
     print("the check passed")

@@ -18,10 +18,12 @@ from torch import nn
 
 import globalmode as gm
 from globalmode import global_mode, sbp
+from tests.core.support import own_rows
 from tests.harness import on_ranks
 from tests.kernels import models
 from tests.kernels.emulator import Emulator
 from tests.kernels.models import KERNELS_OF, built, output
+from tests.programs.support import WARM
 
 DTYPES = [torch.float32, torch.bfloat16]
 every_model = pytest.mark.parametrize("name", KERNELS_OF)
@@ -110,6 +112,27 @@ def test_a_block_splits_a_fused_model_unasked(name):
         shares.append(log.split_fraction)
         assert not log.fallbacks
     assert shares[1] >= shares[0] - 0.01 > 0.8
+
+
+@on_ranks(2)
+@every_model
+@pytest.mark.parametrize("batch", [1, 3])
+@torch.no_grad()
+def test_a_fused_model_is_replayed_with_its_kernels_until_it_is_unfused(emulator_program, name, batch):
+    model, args = built(getattr(models, name), batch)
+    check = checker(model, args)
+    with global_mode():
+        with gk.fuse(model):
+            for _ in range(WARM):
+                output(model, args)
+            with emulating(emulator_program) as (emulator, shapes), gm.trace() as log:
+                check(gm.gather(output(model, args)))
+                assert emulator.calls() == KERNELS_OF[name]
+        assert log.replays == [type(model).__name__]
+        assert min(shape[0] for _, shape in shapes) == own_rows(batch) or batch == 1
+        with emulating(emulator_program) as (emulator, _):
+            check(gm.gather(output(model, args)))
+            assert not emulator.calls()
 
 
 @on_ranks(2)

@@ -1,4 +1,5 @@
 import json
+import math
 import re
 import sys
 
@@ -10,6 +11,7 @@ from globalmode.launch.job import Cluster, Job, LaunchError
 from tests.launch.support import globalmode, write
 
 LISTENING = """
+import math
 import os
 
 def listening(pid):
@@ -166,6 +168,34 @@ def test_summary_and_report_of_a_split_run(tmp_path):
     assert "z = odd(y)  # &lt;script&gt;" in page
     assert "<script" not in page and "a<b>" not in page
     assert {path.name for path in tmp_path.iterdir()} - {"__pycache__"} == {"a<b>.py", "out.html"}
+
+
+def test_a_rewritten_scripts_modules_are_replayed_and_the_report_says_which_are_not(tmp_path):
+    write(
+        tmp_path / "steps.py",
+        """
+        import torch
+
+        class Block(torch.nn.Linear):
+            def forward(self, x):
+                with torch.autocast("cuda", enabled=False):
+                    y = super().forward(x.cuda()).relu() + torch.arange(4, device="cuda")
+                return y.softmax(-1).exp() * (1 + torch.cuda.is_available())
+
+        class Outer(torch.nn.Sequential):
+            def forward(self, x):
+                seen["<b>"] += 1
+                return self[0](x)
+
+        model, seen = Outer(Block(4, 4)), {"<b>": 0}
+        print(round(sum(model(torch.randn(4, 4)).log().sum().item() for _ in range(12)), 1), seen["<b>"])
+        """,
+    )
+    result = globalmode("run", "-n", 2, "--device", "cpu", "--report", "out.html", "steps.py", cwd=tmp_path)
+    assert (result.returncode, result.stdout) == (0, f"{12 * (4 + 16 * math.log(2)):.1f} 12\n"), result.stderr
+    page = (tmp_path / "out.html").read_text()
+    assert re.search(r'<td>Block</td><td class="number">[1-9]', page)
+    assert "<td>Outer</td><td>it changes seen</td><td>steps.py:15</td>" in page
 
 
 def test_summary_points_at_a_loop_over_single_items(tmp_path):

@@ -25,7 +25,7 @@ class Net(nn.Module):
         self.eval()
 
     def forward(self, x):
-        hidden = self.act(self.first(x)) * self.scale + self.shift + torch.arange(6) / 7
+        hidden = self.act(self.first(x)) * self.scale + self.shift + torch.arange(6, device=x.device) / 7
         return self.second(self.drop(hidden if self.twist is None else self.twist(self, hidden))).tanh()
 
 

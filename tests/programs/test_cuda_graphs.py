@@ -1,4 +1,4 @@
-"""Programs as CUDA graphs, on a stand-in that is bound to addresses as a graph is. tests/gpu has the real one."""
+"""Programs as CUDA graphs, on a stand-in that is bound to addresses. tests/gpu has the real thing."""
 
 import contextlib
 from unittest import mock
@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import globalmode as gm
 from globalmode.programs.replay import cuda_graphs
+from tests.gpu.ranks import check_cuda_graphs
 from tests.harness import on_ranks
 from tests.programs.support import WARM, Net, compare
 from tests.programs.test_replay import TWISTS
@@ -78,3 +79,9 @@ def test_a_graph_follows_its_inputs_and_is_captured_anew_when_a_weight_moves_or_
 def test_other_programs_and_those_not_asked_for_stay_as_they_are(twist):
     with stand_in("1" if twist else "0") as captures:
         assert compare(lambda: steps(TWISTS.get(twist))).replays and not captures
+
+
+@on_ranks(2)
+def test_what_the_gpu_tests_ask_of_a_unet():
+    with stand_in():
+        check_cuda_graphs("cpu")

@@ -10,6 +10,7 @@ import random
 import threading
 import time
 import types
+import warnings
 import weakref
 from unittest import mock
 
@@ -202,6 +203,10 @@ def count_in_global(net, hidden):
     return hidden * GAIN
 
 
+class Negated(torch.autograd.Function):
+    forward = backward = staticmethod(lambda ctx, x: -x)
+
+
 EFFECTS = {
     "counter": (count, "it changes Net.calls"),
     "class counter": (count_on_class, "it changes Net.scale"),
@@ -218,6 +223,7 @@ EFFECTS = {
     "seed": (lambda net, h: torch.default_generator.manual_seed(1) and h, "Generator"),
     "tensor hook": (lambda net, h: h.register_hook(torch.neg) and h, "register_hook"),
     "checkpoint": (lambda net, h: checkpoint(torch.sin, h, use_reentrant=False), "checkpoint.py|test_guards"),
+    "function": (lambda net, h: Negated.apply(h), "autograd.Function"),
     "gather": (lambda net, h: gm.gather(h), "gather"),
     "reshaped in place": (lambda net, h: h.unsqueeze_(0), "in place"),
 }
@@ -288,3 +294,14 @@ def test_an_attribute_that_the_call_does_not_read_may_change():
         return [setattr(net, "step", step) or net(x) for step in range(8)]
 
     assert len(compare(script).replays) == 8 - WARM + 1
+
+
+@on_ranks(2)
+def test_a_warning_is_skipped_only_while_it_is_hidden():
+    net, x = Net(lambda net, h: warnings.warn("old", stacklevel=1) or h), torch.randn(4, 4)
+    with gm.global_mode(), gm.trace() as log, warnings.catch_warnings(record=True) as shown:
+        for action in "default", "always":
+            warnings.simplefilter(action)
+            for _ in range(WARM + 1):
+                net(x)
+    assert log.replays == ["Net"] * 2 and len(shown) == 1 + WARM + 1

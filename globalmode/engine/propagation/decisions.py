@@ -60,6 +60,11 @@ class Decision:
         """Whether the op's own kernel, called on pieces or on slices of whole operands, is all it takes."""
         return self.is_free and not self.widens and self.reports_to is None
 
+    @property
+    def knows_results(self) -> bool:
+        """Whether the results' shapes were worked out without the operands' values."""
+        return self.targets is not None and self.results is not FROM_PIECES
+
 
 FROM_PIECES = object()
 """In place of `Decision.results`, for a user's op that has no fake implementation."""

@@ -8,10 +8,11 @@ from weakref import ref
 import torch
 from torch import Tensor
 
+from globalmode import _torch
 from globalmode.arguments import operands
 from globalmode.comm import world
 from globalmode.comm.source_lines import caller
-from globalmode.engine import locality
+from globalmode.engine import locality, value_checks
 from globalmode.engine.locality import Local, Made
 from globalmode.function_traits import traits_of, words
 from globalmode.layouts import Placement
@@ -76,7 +77,7 @@ class Builder:
         self.check(written)
         others = _beside_tensors(result)
         if name not in _READS and any(other is not None for other in others):
-            if tensors or seen.draws:
+            if tensors or seen.draws or _torch.is_op_or_packet(call.func):
                 raise Refused(f"it calls {name}")
             return
         if any(result is tensor for tensor in tensors):
@@ -89,7 +90,7 @@ class Builder:
             self.transcript.append((name, [t.shape for t in results], _numbers((call.args, call.kwargs))))
 
         call = self._simplified(call._replace(results=results or written[:1]))
-        has_data_shape = seen.has_data_shape and name not in _READS
+        has_data_shape = (seen.has_data_shape and name not in _READS) or _is_unknown(call, seen)
         local = None if has_data_shape or name == "to_global" else self._on_pieces(call, seen)
         func, args, kwargs, slices = local or Local(call.func, call.args, call.kwargs, {})
         refs = iter([self._operand(t, slices.get(i)) for i, t in enumerate(operands(args, kwargs))])
@@ -138,6 +139,8 @@ class Builder:
         tensors = operands(call.args, call.kwargs)
         if call.func in sources.UNINITIALISED or call.func in (Tensor.new, Tensor.cuda):
             return None
+        if seen.custom and any(tensor.requires_grad for tensor in call.results):
+            return None  # Its backward is Python, which would take pieces for whole tensors.
         if not tensors and call.kwargs.get("device") is None and not all(t.is_cpu for t in call.results):
             return None
         if any(isinstance(tensor, GlobalTensor) for tensor in tensors) and (seen.draws or not call.results):
@@ -190,6 +193,13 @@ class Builder:
         ):
             return value
         raise Refused(f"it passes a {qualified(kind)} to torch")
+
+
+def _is_unknown(call: Made, seen: Seen) -> bool:
+    """Another library's op need not say that its results' shapes depend on values, or that it draws."""
+    if seen.custom.issubset(value_checks.KNOWN_NAMESPACES):
+        return False
+    return not (call.log and all(entry.decision and entry.decision.knows_results for entry in call.log))
 
 
 def _value_of(tensor: Tensor, base: int | None) -> Value:

@@ -12,8 +12,10 @@ from torch import Tensor
 from globalmode import _torch, arguments
 from globalmode._torch import Op
 from globalmode.engine import value_checks
+from globalmode.function_traits import words
 
 _DROPPING = ("dropout_p", "dropout", "train", "training")
+_COMMON = words("addmm mm bmm add mul cat _unsafe_view _to_copy")
 
 
 @dataclass
@@ -24,6 +26,7 @@ class Seen:
     draws: bool = False
     checks_values: bool = False
     has_data_shape: bool = False
+    custom: set[str] = field(default_factory=set)  # the namespaces of the ops that are not torch's own
 
 
 class OpWatcher(_torch.DispatchMode):
@@ -56,23 +59,15 @@ class OpWatcher(_torch.DispatchMode):
 @cache
 def _is_ordinary(op: Op) -> bool:
     """A quick look that spares most ops a closer one."""
-    is_common = arguments.name_of(op) in (
-        "addmm",
-        "mm",
-        "bmm",
-        "add",
-        "mul",
-        "cat",
-        "_unsafe_view",
-        "_to_copy",
-    )
-    return op.is_view or (is_common and not _torch.schema(op).is_mutable)
+    is_common = arguments.name_of(op) in _COMMON and not _torch.schema(op).is_mutable
+    return op.namespace == "aten" and (op.is_view or is_common)
 
 
 def _look_closer(seen: Seen, op: Op, args: Any, kwargs: Any) -> None:
     tensors, tags = arguments.operands(args, kwargs), op.tags
     seen.written += [tensors[position] for position in arguments.written(op, args, kwargs)]
     seen.draws |= torch.Tag.nondeterministic_seeded in tags and _draws(op, args, kwargs)
+    seen.custom |= {op.namespace} - {"aten"}
     seen.checks_values |= value_checks.is_needed(op, tensors)
     seen.has_data_shape |= torch.Tag.data_dependent_output in tags or (
         torch.Tag.dynamic_output_shape in tags and not _has_fixed_shape(op, tensors)

@@ -44,7 +44,7 @@ HOLDERS = (
 
 _PURE_MODULES = words(
     """builtins math cmath operator _operator itertools functools _functools collections _collections abc
-    _abc types typing _typing weakref _weakref _contextvars numpy torch.return_types"""
+    _abc types typing _typing weakref _weakref _contextvars _warnings numpy torch.return_types"""
 )
 _IMPURE_BUILTINS = words("print input open eval exec globals locals breakpoint dir")
 _PURE_FUNCTIONS = words(

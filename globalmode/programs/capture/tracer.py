@@ -7,7 +7,9 @@ Python's trace hook tells of each line, and its profile hook of each call into C
 import builtins
 import dis
 import os
+import re
 import sys
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -19,6 +21,7 @@ from typing import Any
 import torch
 
 from globalmode._torch import guards
+from globalmode.function_traits import words
 from globalmode.paths import PACKAGE
 from globalmode.programs.capture import purity
 
@@ -30,12 +33,15 @@ def _ours(*names: str) -> tuple[str, ...]:
 # These answer from a program's key, or are the recorder itself. Nothing below them is traced.
 _TRUSTED = (
     *_ours("programs/", "tensor/global_tensor.py", "comm/world.py"),
-    *(torch.overrides.__file__, "<frozen abc>", "<frozen importlib"),
+    *(torch.overrides.__file__, guards.OPS_FILE, "<frozen abc>", "<frozen importlib"),
 )
-_TRUSTED_NAMES = frozenset(["current_global_mode"])
+_TRUSTED_NAMES = words("current_global_mode is_in_block adapter_of own")
 # These stand between two pieces of the user's code. The rest of globalmode is not for a program to skip.
 _TRACED = _ours("script/", "mode/encoders.py", "custom_op/", "_torch/", "sbp.py", "arguments.py")
-_ENTER_MODE = torch.overrides.TorchFunctionMode.__enter__.__code__
+_REFUSED = {
+    torch.overrides.TorchFunctionMode.__enter__.__code__: "it enters a torch function mode",
+    vars(torch.autograd.Function)["apply"].__func__.__code__: "it applies an autograd.Function",
+}
 _MODULE_FILE = torch.nn.modules.module.__file__
 _BY_NAME = ("getattr", "hasattr", "setattr", "delattr")
 _SLOT_WRAPPERS = frozenset(["__getattribute__", "__setattr__", "__delattr__"])
@@ -162,15 +168,15 @@ class Tracer:
         if file == __file__ and code.co_name == "stand_in":
             return None
         is_cleanup = code.co_name in ("remove", "_remove") and file.endswith(("weakref.py", "_weakrefset.py"))
-        if code is _ENTER_MODE:
-            self.refuse("it enters a torch function mode")
+        if code in _REFUSED:
+            self.refuse(_REFUSED[code])
         if file.startswith(_TRUSTED) or (is_ours and code.co_name in _TRUSTED_NAMES) or is_cleanup:
             return _TRUST
         if (is_ours and not file.startswith(_TRACED)) or guards.is_compiled_call(code):
             self.refuse(f"it calls {code.co_qualname}" if is_ours else "it calls a compiled function")
             return None
         reads.codes[id(code)] = code
-        self.codes.append(code)
+        self.codes += [] if is_ours else [code]  # Nobody replaces ours, or what their closures hold.
         _, chains = reads.chains.setdefault(id(frame.f_globals), (frame.f_globals, set()))
         unseen = dict(_lines_of(code))
 
@@ -195,6 +201,8 @@ class Tracer:
             if frame is self._trusted and event == "return":
                 self._trusted = None
         elif event == "c_call":
+            if func is warnings.warn:
+                self.reads.settings.add(warning_filters)
             if frame.f_code.co_filename == __file__ or purity.is_pure_call(func):
                 return
             if purity.copies_attributes(func):
@@ -249,8 +257,14 @@ class Tracer:
 _TRUST = object()
 
 
+def warning_filters() -> str:
+    """A warning that these hide has no effect. Showing one runs Python, for which the call is refused."""
+    return repr(warnings.filters)
+
+
 def qualified(thing: Any) -> str:
     """A function's or class's name, as a user would write it."""
     module = getattr(thing, "__module__", None)
     name: str = getattr(thing, "__qualname__", None) or type(thing).__qualname__
+    name = re.sub(r"pybind11_\w+\.", "", name)
     return name if module in (None, "builtins", "__main__") else f"{module}.{name}"

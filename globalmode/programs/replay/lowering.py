@@ -17,6 +17,7 @@ from torch import Tensor
 from globalmode.arguments import operands
 from globalmode.comm import world
 from globalmode.comm.source_lines import SourceLine
+from globalmode.custom_op.definition import SHORTCUTS
 from globalmode.dispatch import flops
 from globalmode.engine import locality
 from globalmode.layouts import Layout
@@ -310,7 +311,8 @@ class _Lowering:
         if node.func is locality.reshape:
             expression = self._reshape(node)
         else:
-            expression = f"{self._function(node.func)}({self._arguments(node, self.piece)})"
+            func = node.func if node.kwargs else SHORTCUTS.get(node.func, node.func)
+            expression = f"{self._function(func)}({self._arguments(node, self.piece)})"
         if (
             made
             and node.func.__name__ in locality.MAY_NOT_COPY

@@ -95,7 +95,7 @@ def _without_vote(function: cuda_graphs.Function, *inputs: Tensor) -> tuple[list
 
 def generators_of(graph: Graph) -> list[torch.Generator]:
     """Those that the graph may draw from."""
-    if not any(node.draws for node in graph.nodes):
+    if not any(node.draws or node.has_data_shape for node in graph.nodes):
         return []
     if all(value is None or value.device_type != "cuda" for value in graph.values):
         return [torch.default_generator]

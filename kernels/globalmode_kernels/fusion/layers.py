@@ -16,7 +16,6 @@ from globalmode._torch.traceable import is_hooked
 from globalmode_kernels.fusion.source import by_code, definition_of
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-_FUNCTIONAL = vars(F)
 
 FINGERPRINTS = {
     "f29efee577fa9fa7": "layer_norm",  # FP32LayerNorm.forward
@@ -50,7 +49,7 @@ class _Layer(NamedTuple):
 
 
 _LAYERS: dict[type, _Layer] = {
-    cls: _Layer(kind, _unpatched(vars(cls)["forward"]), name, _unpatched(_FUNCTIONAL[name]))
+    cls: _Layer(kind, _unpatched(vars(cls)["forward"]), name, _unpatched(getattr(F, name)))
     for cls, kind, name in [
         (nn.Linear, "linear", "linear"),
         (nn.Conv1d, "conv", "conv1d"),
@@ -86,7 +85,7 @@ def kind_of(callee: Any) -> str | None:
         return _FUNCTIONS.get(id(callee))
     if cls in _LAYERS:
         kind, forward, name, functional = _LAYERS[cls]
-        if cls.forward is not forward or _FUNCTIONAL[name] is not functional:
+        if cls.forward is not forward or getattr(F, name) is not functional:
             return None
         if kind == "conv" and (CONVOLVE in callee.__dict__ or getattr(cls, CONVOLVE) is not _CONVOLVES[cls]):
             return None

@@ -10,6 +10,7 @@ from torch.compiler import is_compiling
 import globalmode as gm
 from globalmode._torch.fusion import is_watched
 from globalmode._torch.traceable import is_transformed
+from globalmode.custom_op.definition import SHORTCUTS
 from globalmode_kernels.runtime import drivers
 from globalmode_kernels.runtime.plan import Plan
 from globalmode_kernels.runtime.plan_cache import PLAIN, PlanCache
@@ -56,7 +57,7 @@ class Kernel:
         self.op = gm.op(rule=rule, host_inputs=host_inputs, name=name, fixed_dtypes=True)(reference)
         self.op.register_fake(fake)
         self.op.register_kernel(None, self._below_dispatcher)
-        KERNELS[source.name] = self
+        KERNELS[source.name] = SHORTCUTS[self.op.overload] = self
 
     def __call__(self, *args: Any) -> Any:
         return self.call(args, False)
