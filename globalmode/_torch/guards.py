@@ -20,6 +20,7 @@ with_torch_function = torch._C._EnableTorchFunction
 set_grad_enabled = torch._C._set_grad_enabled
 OPS_FILE = torch._ops.__file__
 """Of the code that finds and calls `torch.ops.namespace.name`."""
+FunctionTable = type(torch._C._VariableFunctions)
 CALL_METHOD = "_call_impl"
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 

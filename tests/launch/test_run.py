@@ -180,7 +180,7 @@ def test_a_rewritten_scripts_modules_are_replayed_and_the_report_says_which_are_
             def forward(self, x):
                 with torch.autocast("cuda", enabled=False):
                     y = super().forward(x.cuda()).relu() + torch.arange(4, device="cuda")
-                return y.softmax(-1).exp() * (1 + torch.cuda.is_available())
+                return y.softmax(-1).exp() * (2 + torch.cuda.current_device())
 
         class Outer(torch.nn.Sequential):
             def forward(self, x):

@@ -9,6 +9,7 @@ import sys
 import weakref
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -38,6 +39,9 @@ def in_float32(net, hidden):
     return hidden / scale + low.float().sum(1, keepdim=True)
 
 
+with torch.random.fork_rng(devices=[]):
+    torch.manual_seed(0)
+    GRU = nn.GRU(6, 6, batch_first=True)
 TWISTS = {
     "batch size": lambda net, h: h / len(h) + torch.arange(h.shape[0])[:, None],
     "rows meet": lambda net, h: h - h.mean(0) + h.flip(0) + h[1],
@@ -48,6 +52,11 @@ TWISTS = {
     "value": lambda net, h: h * 2 if (h < 100).all() else h,
     "mask": lambda net, h: h + h[:, net.shift > 0].sum(1, keepdim=True),
     "settings": in_float32,
+    "recurrent": lambda net, h: GRU(h[:, None].expand(-1, 2, -1))[0][:, -1],
+    "questions": lambda net, h: (
+        h.view(-1, np.prod(h.shape[1:])) * (torch.__version__ > "2.0")
+        + 0 * torch.distributed.is_initialized()
+    ),
     "sources": lambda net, h: (
         h + torch.ones(len(h), 6) + h.new_zeros(6) + torch.empty(6).fill_(2).to(h.device)
     ),

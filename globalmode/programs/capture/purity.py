@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from globalmode._torch import guards
 from globalmode.function_traits import words
 
 ATOMS = frozenset(
@@ -31,6 +32,7 @@ CONSTANTS = (
     *(types.GetSetDescriptorType, types.MemberDescriptorType, types.WrapperDescriptorType),
     *(types.MethodDescriptorType, types.ClassMethodDescriptorType, types.GenericAlias, types.UnionType),
     *(type(threading.Lock()), type(threading.RLock()), type(vars(collections.namedtuple("_", "a"))["a"])),
+    *(guards.FunctionTable, torch.distributed.ProcessGroup),
 )
 """Objects of which only the identity matters."""
 
@@ -66,7 +68,8 @@ _PURE_RECEIVERS = (
 )
 _PURE_CLASSES = (
     *(torch.dtype, torch.device, torch.Size, torch.finfo, torch.iinfo, torch.layout, torch.memory_format),
-    *(torch.Generator, torch.Tensor.__base__, torch.ScriptObject, re.Pattern, threading.local),
+    *(torch.Generator, torch.Tensor.__base__, torch.ScriptObject, torch.ScriptModule),
+    *(guards.FunctionTable, torch.distributed.ProcessGroup, re.Pattern, threading.local),
 )
 _GETTER = re.compile(r"_?(\w+_)?(is|get|has|are)[_A-Z]\w*")
 

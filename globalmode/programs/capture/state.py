@@ -218,7 +218,7 @@ class _Walk:
                 raise Refused(f"it uses {qualified(value)}()")
             if value.__module__ is None and not isinstance(value.__self__, type):  # a bound method
                 self.pending.append((value.__self__, label))
-        elif not issubclass(kind, purity.CONSTANTS) or kind.__dictoffset__:
+        elif not issubclass(kind, purity.CONSTANTS) or (kind not in ATOMS and _is_python(kind)):
             self._instance(value, label)
 
     def _instance(self, value: Any, label: str) -> None:

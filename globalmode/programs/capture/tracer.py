@@ -18,6 +18,7 @@ from functools import lru_cache
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 
 from globalmode._torch import guards
@@ -42,6 +43,7 @@ _REFUSED = {
     torch.overrides.TorchFunctionMode.__enter__.__code__: "it enters a torch function mode",
     vars(torch.autograd.Function)["apply"].__func__.__code__: "it applies an autograd.Function",
 }
+_NUMPY = os.path.join(os.path.dirname(np.__file__), "_core", "")
 _MODULE_FILE = torch.nn.modules.module.__file__
 _BY_NAME = ("getattr", "hasattr", "setattr", "delattr")
 _SLOT_WRAPPERS = frozenset(["__getattribute__", "__setattr__", "__delattr__"])
@@ -176,7 +178,8 @@ class Tracer:
             self.refuse(f"it calls {code.co_qualname}" if is_ours else "it calls a compiled function")
             return None
         reads.codes[id(code)] = code
-        self.codes += [] if is_ours else [code]  # Nobody replaces ours, or what their closures hold.
+        if not is_ours and not file.startswith(_NUMPY):  # Nobody replaces those, or their closures.
+            self.codes.append(code)
         _, chains = reads.chains.setdefault(id(frame.f_globals), (frame.f_globals, set()))
         unseen = dict(_lines_of(code))
 
