@@ -39,6 +39,11 @@ def is_compiled_call(code: CodeType) -> bool:
     return code.co_filename.endswith(os.path.join("torch", "_dynamo", "eval_frame.py"))
 
 
+def is_compiler_hint(attribute: str) -> bool:
+    """Whether a tensor's attribute is a mark such as `mark_static_address` sets, which changes no value."""
+    return attribute.startswith("_dynamo_")
+
+
 def is_between_ops(frame: FrameType) -> bool:
     """Whether the frame is the call of a module or a compiled function, and not made by the dispatcher."""
     is_entry = frame.f_code.co_filename == torch.nn.modules.module.__file__ or is_compiled_call(frame.f_code)

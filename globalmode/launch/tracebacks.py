@@ -6,7 +6,6 @@ import traceback
 from collections.abc import Sequence
 from traceback import FrameSummary, StackSummary, TracebackException
 
-from globalmode._torch.frames import without_interception
 from globalmode.errors import GlobalModeError
 from globalmode.paths import PACKAGE
 
@@ -43,6 +42,8 @@ def _ordinary(frames: Sequence[FrameSummary]) -> StackSummary:
         if frame.filename.endswith(_OVERRIDES) and kept and "handle_torch_function" in (kept[-1].line or ""):
             kept.pop()
         if frame.filename.startswith(PACKAGE) and kept:
+            from globalmode._torch.frames import without_interception  # The command line needs no torch.
+
             kept[-1] = without_interception(kept[-1])
         if not frame.filename.startswith(PACKAGE) and not _GLUE.search(frame.filename):
             kept.append(frame)

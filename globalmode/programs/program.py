@@ -91,7 +91,7 @@ class Call:
     ) -> None:
         self.module, self.block, self.args, self.kwargs = module, block, args, kwargs
         self.arguments = arguments = Arguments(args, kwargs)
-        if any(map(attributes_of, arguments.tensors)):
+        if any(map(_has_attributes, arguments.tensors)):
             raise Refused("a tensor among its arguments has attributes of its own")
         modes = [mode.device for mode in _torch.function_modes() if guards.is_default_device_mode(mode)]
         self.structure = (
@@ -189,7 +189,7 @@ class Recording:
             if recorder.took_address_of(given):
                 raise Refused("it takes the id() of an argument")
             made = [t for t in (*leaves, *given) if isinstance(t, Tensor) and id(t) not in snapshot.tensors]
-            if any(map(attributes_of, made)):
+            if any(map(_has_attributes, made)):
                 raise Refused("it sets an attribute of a tensor")
             replayer = Replayer(builder.graph, builder.state, type(call.module).__name__)
         numbers = [None if is_symbol(number) else repr(number) for number in arguments.numbers]
@@ -234,6 +234,11 @@ class Recording:
             for generator, state in states:
                 generator.set_state(state)
             budget.spend(time.perf_counter() - start)
+
+
+def _has_attributes(tensor: Tensor) -> bool:
+    attributes = attributes_of(tensor)
+    return bool(attributes) and not all(map(guards.is_compiler_hint, attributes))
 
 
 def _is_leaf(value: Any) -> bool:

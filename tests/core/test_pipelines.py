@@ -1,6 +1,7 @@
 """Stock diffusers pipelines and transformers' generate, unchanged, against one process."""
 
 import functools
+import gc
 
 import numpy as np
 import pytest
@@ -149,6 +150,7 @@ def stock_calls():
 
 @on_ranks(2)
 def test_diffusers_models_are_replayed_unasked_and_give_the_same():
+    gc.collect()  # A fused model that is collected later would put back the code that a guard has seen.
     for name, (module, args) in stock_calls().items():
         with torch.no_grad():
             expected = module(*args)

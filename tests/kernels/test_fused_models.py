@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import pickle
 from collections import Counter
 from unittest import mock
@@ -119,6 +120,7 @@ def test_a_block_splits_a_fused_model_unasked(name):
 @pytest.mark.parametrize("batch", [1, 3])
 @torch.no_grad()
 def test_a_fused_model_is_replayed_with_its_kernels_until_it_is_unfused(emulator_program, name, batch):
+    gc.collect()  # A fused model that is collected later would put back the code that a guard has seen.
     model, args = built(getattr(models, name), batch)
     check = checker(model, args)
     with global_mode():

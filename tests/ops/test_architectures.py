@@ -8,7 +8,8 @@ import globalmode as gm
 from tests.harness import on_ranks
 from tests.ops.zoo import MODELS
 
-CALLS = 4  # The first runs op by op, and the last is replayed.
+# The fourth is replayed, unless a guard fails once, as when an earlier test's fused model is collected.
+MOST_CALLS = 6
 
 
 def outputs(module, inputs):
@@ -40,11 +41,13 @@ def test_inference(name):
     module, inputs = build(name)
     with torch.no_grad():
         expected = outputs(module.eval(), inputs)
-        for _ in range(CALLS):
+        for _ in range(MOST_CALLS):
             with gm.global_mode(), gm.trace() as log:
                 actual = outputs(module, inputs)
             torch.testing.assert_close(gm.gather(actual), expected, rtol=1e-4, atol=2e-5)
             assert_split(log)
+            if type(module).__name__ in log.replays:
+                break
     assert log.replays == [type(module).__name__], log.refusals
 
 
@@ -53,12 +56,14 @@ def test_inference(name):
 def test_training(name):
     module, inputs = build(name)
     twin, _ = build(name)
-    for _ in range(CALLS):
+    for _ in range(MOST_CALLS):
         module.zero_grad(), twin.zero_grad()
         expected = train_step(twin.train(), inputs)
         with gm.global_mode(), gm.trace() as log:
             actual = train_step(module.train(), inputs)
         torch.testing.assert_close(gm.gather(actual), expected, rtol=1e-3, atol=5e-5)
         assert_split(log)
+        if type(module).__name__ in log.replays:
+            break
     if name != "wav2vec2":  # It sets `requires_grad` of its input, so only its children are replayed.
         assert log.replays == [type(module).__name__], log.refusals

@@ -108,7 +108,8 @@ def is_setting(func: Any) -> bool:
 def is_pure_class(cls: type) -> bool:
     """Whether making an instance of a class written in C, and using that, has no effect."""
     is_enum, is_tensor_type = hasattr(cls, "__members__"), type(cls) is type(torch.LongTensor)
-    return cls.__module__ in _PURE_MODULES or cls in _PURE_CLASSES or is_enum or is_tensor_type
+    is_listed = cls.__module__ in _PURE_MODULES or cls in _PURE_CLASSES
+    return is_listed or is_enum or is_tensor_type or issubclass(cls, torch.Type)  # TorchScript's types
 
 
 def native_base(cls: type) -> type:

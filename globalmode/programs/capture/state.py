@@ -9,6 +9,7 @@ changes them while the call runs.
 
 import builtins
 import contextvars
+import copyreg
 import functools
 import gc
 import sys
@@ -207,7 +208,9 @@ class _Walk:
 
     def _visit(self, value: Any, label: str) -> None:
         kind = type(value)
-        if kind is dict or kind is OrderedDict:
+        if value is copyreg.dispatch_table:  # `copy` looks classes up in it, and calls none of them
+            self.tables.append(_Table(value, None, dict(value), label))
+        elif kind is dict or kind is OrderedDict:
             self._dict(value, label)
         elif issubclass(kind, type):
             self._class(value, label)

@@ -5,6 +5,7 @@ Python's trace hook tells of each line, and its profile hook of each call into C
 """
 
 import builtins
+import copyreg
 import dis
 import os
 import re
@@ -43,7 +44,8 @@ _REFUSED = {
     torch.overrides.TorchFunctionMode.__enter__.__code__: "it enters a torch function mode",
     vars(torch.autograd.Function)["apply"].__func__.__code__: "it applies an autograd.Function",
 }
-_NUMPY = os.path.join(os.path.dirname(np.__file__), "_core", "")
+# C code calls into these, so no name leads to them. Nobody replaces them, or ours.
+_UNCHANGING = (PACKAGE, copyreg.__file__, os.path.join(os.path.dirname(np.__file__), "_core", ""))
 _MODULE_FILE = torch.nn.modules.module.__file__
 _BY_NAME = ("getattr", "hasattr", "setattr", "delattr")
 _SLOT_WRAPPERS = frozenset(["__getattribute__", "__setattr__", "__delattr__"])
@@ -178,7 +180,7 @@ class Tracer:
             self.refuse(f"it calls {code.co_qualname}" if is_ours else "it calls a compiled function")
             return None
         reads.codes[id(code)] = code
-        if not is_ours and not file.startswith(_NUMPY):  # Nobody replaces those, or their closures.
+        if not file.startswith(_UNCHANGING):
             self.codes.append(code)
         _, chains = reads.chains.setdefault(id(frame.f_globals), (frame.f_globals, set()))
         unseen = dict(_lines_of(code))
