@@ -40,7 +40,7 @@ MOST_DEBT = 8.0
 _REPAID = 0.25
 FEWEST_CALLS = 6
 """A module of fewer torch functions is no quicker as a program."""
-_GRAPH_COST = 8  # A recording that builds a graph costs about this many times what the first one does.
+_GRAPH_COST = 7  # A recording that builds a graph costs about this many times what the first one does.
 _TOO_SMALL = "it is too small"
 
 
@@ -222,7 +222,7 @@ def _run(
         result = recording.run()
         refusal = recording.refusal
         is_cut_short = refusal is not None and refusal.startswith(budget.OUT_OF_TIME)
-        site.cost = (budget.spent - before) * (_GRAPH_COST if only_traces else 3 if is_cut_short else 1.5)
+        site.cost = (budget.spent - before) * (_GRAPH_COST if only_traces else 2 if is_cut_short else 1.5)
         refusal = None if is_cut_short else refusal
     else:
         result = guards.module_call(module)(*args, **kwargs)

@@ -6,7 +6,7 @@ A graph is the same on all ranks and holds no tensor, so it can be pickled and l
 import hashlib
 import importlib
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import Any, Literal, NamedTuple
@@ -27,6 +27,9 @@ class Ref:
     """In a node's arguments: the value at this position of `Graph.values`."""
 
     index: int
+
+    def __repr__(self) -> str:
+        return f"%{self.index}"
 
 
 @dataclass(slots=True)
@@ -111,13 +114,13 @@ class Node:
     """What Python got from the call and may have branched on. A replay has to get the same."""
     work: Work | None = None
     source: SourceLine | None = field(default=None, repr=False)
+    operands: list[int] = field(init=False, repr=False)
 
-    @property
-    def operands(self) -> list[int]:
-        return [ref.index for ref in refs_in((self.args, self.kwargs))]
+    def __post_init__(self) -> None:
+        self.operands = indices_in((*self.args, *self.kwargs.values()))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        rest = [getattr(self, name) for name in self.__slots__[1:]]
+        rest = [getattr(self, name) for name in self.__slots__[1:-1]]
         return _named_node, (name_of(self.func) or self.func, *rest)
 
 
@@ -158,22 +161,34 @@ class Graph:
 
     def fingerprint(self) -> int:
         """Equal on ranks that have recorded the same."""
-        words = [repr((name_of(node.func) or node.func.__name__, *_FIELDS(node))) for node in self.nodes]
-        text = repr((self.settings, self.values, self.inputs, self.state, self.outputs, words))
+        kinds: dict[Any, int] = {}  # Layers repeat, and it is slow to spell out each one's layouts again.
+        values = [value and (kinds.setdefault(_KIND(value), len(kinds)), value.base) for value in self.values]
+        steps = [
+            (kinds.setdefault((node.func, *_STEP(node)), len(kinds)), *_WIRING(node)) for node in self.nodes
+        ]
+        names = [[name_of(x) or x.__name__ if callable(x) else x for x in kind] for kind in kinds]
+        text = repr((self.settings, self.inputs, self.state, self.outputs, names, values, steps))
         return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=7).digest())
 
 
-_FIELDS = operator.attrgetter(*[name for name in Node.__slots__ if name not in ("func", "source")])
+_OWN = ("args", "kwargs", "results", "writes")
+_WIRING = operator.attrgetter(*_OWN)
+_STEP = operator.attrgetter(*[n for n in Node.__slots__ if n not in (*_OWN, "func", "source", "operands")])
+_KIND = operator.attrgetter(*[name for name in Value.__slots__ if name != "base"])
 
 
-def refs_in(value: Any) -> Iterator[Ref]:
-    if type(value) is Ref:
-        yield value
-    elif isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from refs_in(item)
-    elif type(value) is slice:
-        yield from refs_in((value.start, value.stop, value.step))
+def indices_in(arguments: Iterable[Any]) -> list[int]:
+    """Of the values that a node's arguments refer to, in order."""
+    found = []
+    for value in arguments:
+        kind = type(value)
+        if kind is Ref:
+            found.append(value.index)
+        elif kind is tuple or kind is list or kind is dict:
+            found += indices_in(value.values() if kind is dict else value)
+        elif kind is slice:
+            found += indices_in((value.start, value.stop, value.step))
+    return found
 
 
 def name_of(func: Any) -> str | None:

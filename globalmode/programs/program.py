@@ -18,7 +18,7 @@ from globalmode.errors import GlobalModeError
 from globalmode.mode.block import Block, is_in_block
 from globalmode.programs import budget
 from globalmode.programs.capture.builder import Builder
-from globalmode.programs.capture.recorder import Recorder
+from globalmode.programs.capture.recorder import Recorder, without_collection
 from globalmode.programs.capture.state import Snapshot
 from globalmode.programs.capture.symbols import is_symbol
 from globalmode.programs.capture.tracer import Reads
@@ -28,7 +28,7 @@ from globalmode.programs.replay.runner import Replayer
 from globalmode.tensor.global_tensor import GlobalTensor, attributes_of
 from globalmode.tensor.metadata import is_direct, spec_of
 
-_TIME_TO_RECORD = 0.75  # of what the budget has left; the rest is for lowering
+_TIME_TO_RECORD = 0.8  # of what the budget has left; the rest is for lowering
 
 
 def exact_form(tensor: Tensor) -> tuple[Any, ...]:
@@ -129,6 +129,7 @@ class Recording:
         self.seconds = 0.0
         self._known = known
 
+    @without_collection()
     def run(self) -> Any:
         call, start = self.call, time.perf_counter()
         function, seconds = guards.module_call(call.module), budget.seconds_left() * _TIME_TO_RECORD
@@ -195,6 +196,7 @@ class Recording:
         numbers = [None if is_symbol(number) else repr(number) for number in arguments.numbers]
         return Program(replayer, snapshot, effects, call.structure, call.forms, call.open_forms, numbers)
 
+    @without_collection()
     def rehearse(self, earlier: Program) -> Program | None:
         """Make the call once more, on a copy of its arguments and with symbols for its sizes.
 

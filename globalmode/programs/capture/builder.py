@@ -203,13 +203,13 @@ def _is_unknown(call: Made, seen: Seen) -> bool:
 
 
 def _value_of(tensor: Tensor, base: int | None) -> Value:
-    if not can_be_global(tensor) or is_foreign(tensor) or tensor.is_conj() or tensor.is_neg():
-        raise Refused("it uses a tensor that is sparse, lazily conjugated or of another library's class")
     spec = spec_of(tensor) if isinstance(tensor, GlobalTensor) else None
+    if not (spec or can_be_global(tensor)) or is_foreign(tensor) or tensor.is_conj() or tensor.is_neg():
+        raise Refused("it uses a tensor that is sparse, lazily conjugated or of another library's class")
     return Value(
         None if spec is None else spec.sharding,
         tensor.dtype,
-        tensor.device.type,
+        (spec or tensor).device.type,
         tuple((spec or tensor).shape),
         tensor.stride(),
         spec is not None and spec.lopsided,
@@ -220,7 +220,7 @@ def _value_of(tensor: Tensor, base: int | None) -> Value:
 
 
 def _memory(tensor: Tensor) -> int:
-    return memory_id(tensor) if can_be_global(tensor) else id(tensor)
+    return memory_id(tensor) if isinstance(tensor, GlobalTensor) or can_be_global(tensor) else id(tensor)
 
 
 def _beside_tensors(result: Any, is_inner: bool = False) -> list[Any]:

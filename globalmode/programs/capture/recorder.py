@@ -48,6 +48,18 @@ _VIEW_PROPERTIES = words("T mT H mH real imag data")
 _OWN_METHODS = ("item", "tolist", "__bool__", "__int__", "__float__", "__index__", "to_global")
 
 
+@contextmanager
+def without_collection() -> Iterator[None]:
+    """A finalizer would be taken for a part of the call, and a graph's many objects set off collections."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class Recorder(torch.overrides.TorchFunctionMode):
     """Without a `builder` it only adds to `reads`. It gives up once it has cost `seconds`."""
 
@@ -78,15 +90,13 @@ class Recorder(torch.overrides.TorchFunctionMode):
     def run(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         settings = Settings.now()
         with ExitStack() as stack:
-            if gc.isenabled():  # A finalizer would be taken for a part of the call.
-                stack.callback(gc.enable)
-                gc.disable()
             stack.enter_context(self._patches)
             self._patches.enter_context(self._tracer.seeing_names())
             self._patches.enter_context(self._own_methods())
             stack.enter_context(self._modes)
             self._modes.callback(_torch.remove_mode, self.__enter__())  # type: ignore[no-untyped-call]
             if self.builder is not None:
+                self._events = stack.enter_context(tracing.trace())
                 self._modes.enter_context(self._watcher)
             result = self._tracer.call(function, args, kwargs)
         if Settings.now() != settings:
@@ -195,7 +205,9 @@ class Recorder(torch.overrides.TorchFunctionMode):
     def _record(self, func: Any, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._build(Builder.check, operands(args, kwargs))
         seen = self._watcher.seen = Seen()
-        with op_log.recording() as log, tracing.trace() as events:
+        events = self._events
+        events.flops = events.split_flops = 0
+        with op_log.recording() as log:
             result = self._call(func, args, kwargs)
         self._watcher.seen = Seen()
         work = Work(events.flops, events.split_flops > 0) if events.flops else None

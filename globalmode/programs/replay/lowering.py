@@ -182,7 +182,7 @@ class _Lowering:
             return self.constant(world.local_device(value.type))
         if kind in (int, bool, type(None)):
             return repr(value)
-        if not any(nodes.refs_in(value)):
+        if not nodes.indices_in([value]):
             return self.constant(value)
         if kind is slice:
             return f"slice{self._text((value.start, value.stop, value.step), name)}"
