@@ -1,7 +1,7 @@
 """Deciding, for each call of a module, whether to replay it, to record it, or to leave it to its children.
 
 A guard may fail on one rank only, and each rank has its own clock. So where a call needs all ranks they vote
-before they replay it, and tell each other what came of a call that they did not replay. Whether there is a
+on replaying it, and tell each other what came of a call that they did not replay. Whether there is a
 vote depends only on what they have agreed.
 """
 
@@ -172,7 +172,7 @@ def _replay_or_run(module: nn.Module, sites: Sites, site: _Site, block: Block, a
                     site.debt, site.was_refused = max(site.debt - _REPAID, 0), False
                     return result
             if site.is_shared:
-                commands.replay(runner.vote, 0)
+                commands.replay(runner.vote_for_python)
         except runner.Outvoted:
             pass
     return _run(module, sites, site, call, refusal, args, kwargs)

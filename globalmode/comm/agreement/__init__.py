@@ -8,9 +8,9 @@ the payload. `at_exit` compares once more when the program ends, and `mismatch` 
 from globalmode.comm.agreement.at_exit import check_at_exit, leave
 from globalmode.comm.agreement.digest import fold, fold_call, is_in_step, muted, note, note_tensor, stamp
 from globalmode.comm.agreement.rounds import (
+    cast_vote,
     check,
     errors_shared,
-    is_unanimous,
     meet,
     meet_later,
     raise_everywhere,
@@ -20,13 +20,13 @@ from globalmode.comm.agreement.rounds import (
 )
 
 __all__ = [
+    "cast_vote",
     "check",
     "check_at_exit",
     "errors_shared",
     "fold",
     "fold_call",
     "is_in_step",
-    "is_unanimous",
     "leave",
     "meet",
     "meet_later",

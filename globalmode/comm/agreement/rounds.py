@@ -3,6 +3,7 @@
 import pickle
 import zlib
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import NoReturn
 
 import torch
@@ -75,14 +76,22 @@ def share(link: Link, doing: str, data: bytes | None) -> dict[int, bytes]:
     return shared
 
 
-def is_unanimous(choice: int) -> bool:
-    """Whether every rank has given the same number."""
-    link, own = world.link(), choice.to_bytes(8, signed=True)
+def cast_vote(choice: int) -> Callable[[], bool]:
+    """Send a number to all ranks. The result waits for theirs, and tells whether all are the same."""
+    global _unsettled
+    link, own, doing = world.link(), choice.to_bytes(8, signed=True), "a call of a module"
     others: list[bytes] = []
-    with _torch.no_torch_function():
-        bodies = dict.fromkeys(link.peers, (from_bytes(own),))
-        meet(link, "a call of a module", bodies, read=lambda: others.extend(map(link.body, link.peers)))
-    return all(other == own for other in others)
+    settle()
+    header = _open(link, doing, dict.fromkeys(link.peers, (from_bytes(own),)), None, may_wait=False)
+    _unsettled = partial(
+        _conclude, link, header, doing, None, lambda: others.extend(map(link.body, link.peers))
+    )
+
+    def is_unanimous() -> bool:
+        settle()
+        return others == [own] * len(link.peers)
+
+    return is_unanimous
 
 
 def meet(
@@ -109,13 +118,13 @@ def meet_later(link: Link, doing: str, then: Callable[[], None]) -> None:
     settle()
     source = caller()
     header = _open(link, doing, {}, source, may_wait=False)
-    _unsettled = lambda: _conclude(link, header, doing, source, then)  # noqa: E731
+    _unsettled = partial(_conclude, link, header, doing, source, then)
     if not link.absent():
         settle()
 
 
 def settle() -> None:
-    """Finish the round that `meet_later` left open, if any."""
+    """Finish the round that `meet_later` or `cast_vote` left open, if any."""
     global _unsettled
     conclude, _unsettled = _unsettled, None
     if conclude is not None:

@@ -80,6 +80,8 @@ class _Lowering:
             if at == self.plan.vote_at and not self.has_voted:
                 self.lines.append("run.vote()")
                 self.has_voted = True
+            if at == self.plan.count_at and self.graph.is_shared:
+                self.lines.append("run.count_votes()")
             if node is None:
                 break
             if at == self.plan.commit_at:

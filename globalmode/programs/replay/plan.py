@@ -21,7 +21,9 @@ class Plan:
     written: set[int]
     """The values that own memory which some call writes to."""
     vote_at: int
-    """Up to here each rank works by itself, and can give up without the others knowing."""
+    """Up to here a rank can give up without the others knowing."""
+    count_at: int
+    """Up to here each rank works by itself, so it need not wait for the others' votes."""
     commit_at: int
     """The first call that writes to an input or a weight. After it there is no going back to the Python."""
     placement: Placement | None
@@ -74,6 +76,7 @@ def make_plan(graph: Graph) -> Plan:
         {index for index in joined if graph.values[index] is not None},
         set(last_write),
         max(checks, default=-1) + 1,
+        min(alone, commit_at),
         commit_at,
         placements.pop() if has_gradients else None,
         _compared(graph, given),

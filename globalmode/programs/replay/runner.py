@@ -27,9 +27,12 @@ class Outvoted(Miss):
     """Another rank has no program for this call, or another program."""
 
 
-def vote(choice: int) -> bool:
-    """Whether all ranks have made the same choice. Zero is for running the Python."""
-    return world.world_size() == 1 or agreement.is_unanimous(choice)
+def _cast(choice: int) -> Callable[[], bool]:
+    return (lambda: True) if world.world_size() == 1 else agreement.cast_vote(choice)
+
+
+def vote_for_python() -> None:
+    _cast(0)()
 
 
 class Replayer:
@@ -59,6 +62,9 @@ class Replayer:
                     outputs, work = self.lowered.function(run, *inputs)
                 else:
                     outputs, work = self._as_cuda_graph(run, self._cuda_graph)
+            except Exception:
+                run.count_votes()
+                raise
             finally:
                 run.contexts.close()
         except Exception as error:
@@ -83,6 +89,7 @@ class Replayer:
     def _as_cuda_graph(self, run: "Run", cuda_graph: cuda_graphs.CudaGraph) -> tuple[list[Any], list[int]]:
         if self.graph.is_shared:
             run.vote()
+            run.count_votes()
         run.is_committed = True  # so that a failed capture is an error, and not a quiet return to the Python
         return cuda_graph(run.inputs)
 
@@ -109,6 +116,7 @@ class Run:
         self.replayer, self.inputs = replayer, inputs
         self.contexts = ExitStack()
         self.is_voting = self.has_voted = self.is_committed = False
+        self._is_unanimous: Callable[[], bool] | None = None
 
     def vote(self) -> None:
         replayer = self.replayer
@@ -119,7 +127,13 @@ class Run:
             for value in self.inputs
         ]
         self.is_voting = True
-        if not vote(hash((replayer.fingerprint, *identities)) or 1):
+        self._is_unanimous = _cast(hash((replayer.fingerprint, *identities)) or 1)
+
+    def count_votes(self) -> None:
+        replayer, is_unanimous, self._is_unanimous = self.replayer, self._is_unanimous, None
+        if replayer is None or is_unanimous is None:
+            return
+        if not is_unanimous():
             raise Outvoted
         self.is_voting, self.has_voted = False, True
         agreement.fold(replayer.fingerprint)
