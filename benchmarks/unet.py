@@ -7,12 +7,15 @@ median of several steps on the slowest rank. It fails if a result differs or its
 """
 
 import argparse
+import math
+import os
 import statistics
 import sys
 import time
 import traceback
 from collections.abc import Callable
 from contextlib import ExitStack
+from unittest import mock
 
 import globalmode_kernels as gk
 import torch
@@ -20,6 +23,7 @@ from diffusers import UNet2DConditionModel
 
 import globalmode as gm
 from globalmode.comm import objects, world
+from globalmode.programs import budget, calls
 
 # Of the result's norm. The model's response to another prompt must be over twice as large.
 TOLERANCES = {"float32": 2e-3, "float16": 1e-2, "bfloat16": 5e-2}
@@ -27,6 +31,10 @@ WAYS = {
     "global mode": lambda unet: [gm.global_mode()],
     "global mode, op by op": lambda unet: [gm.global_mode(data_parallel=False)],
     "global mode, fused": lambda unet: [gk.fuse(unet), gm.global_mode()],
+    "global mode, CUDA graph": lambda unet: [
+        mock.patch.dict(os.environ, GLOBALMODE_CUDA_GRAPHS="1"),
+        gm.global_mode(),
+    ],
 }
 
 
@@ -68,6 +76,7 @@ def compare(unet: UNet2DConditionModel, batch: int, args: argparse.Namespace) ->
     print(f"summary: batch {batch}, plain PyTorch: {plain * 1e3:.1f} ms")
     holds = True
     for name, contexts in WAYS.items():
+        calls.sites_of(unet).clear()
         try:
             with ExitStack() as stack:
                 for context in contexts(unet):
@@ -84,10 +93,11 @@ def compare(unet: UNet2DConditionModel, batch: int, args: argparse.Namespace) ->
             continue
         slowest, error = map(max, zip(*objects.all_gather_object((own, distance(got, expected)))))
         is_right, is_split = error <= tolerance, gm.world_size() == 1 or log.split_fraction > 0.9
-        split = f", {log.split_fraction:.0%} split" if gm.world_size() > 1 else ""
+        notes = f", {log.split_fraction:.0%} split" if gm.world_size() > 1 else ""
+        notes += ", replayed" * (log.replays == [type(unet).__name__])
         print(
             f"summary: batch {batch}, {name}: {slowest * 1e3:.1f} ms, {plain / slowest:.2f}x, "
-            f"error {error:.0e}{split}{'' if is_right else ', WRONG'}{'' if is_split else ', NOT SPLIT'}"
+            f"error {error:.0e}{notes}{'' if is_right else ', WRONG'}{'' if is_split else ', NOT SPLIT'}"
         )
         holds &= is_right and is_split
     return holds
@@ -105,6 +115,7 @@ def main() -> int:
     args = parser.parse_args()
     args.dtype = args.dtype or ("float16" if args.device == "cuda" else "float32")
     device = world.local_device(gm.placement(args.device).type)
+    budget.FREE_SECONDS = math.inf  # One run records the model for each way and batch size.
     torch.manual_seed(0)
     with device:
         unet = UNet2DConditionModel(sample_size=args.latent, cross_attention_dim=768).eval()
