@@ -1,6 +1,7 @@
 """What `speed.py` times. Each workload is the same job done in several ways, which must agree."""
 
 import copy
+import ctypes
 import functools
 import itertools
 import math
@@ -168,7 +169,15 @@ def generate():
     return Workload("distilgpt2 generate, batch 64", data_parallel_ways(job, sentences(64)), tolerance=0)
 
 
+def keep_freed_memory():
+    """As a GPU's allocator does. Otherwise one way pays for the pages that glibc returns after the other."""
+    trim_threshold, mmap_max = -1, -4
+    ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+    ctypes.CDLL(None).mallopt(mmap_max, 0)
+
+
 def resnet(images_per_rank):
+    keep_freed_memory()
     torch.manual_seed(0)
     model = ResNetForImageClassification(ResNetConfig(num_labels=1000)).eval()  # eval() freezes BatchNorm
     wrapped = torch.nn.parallel.DistributedDataParallel(copy.deepcopy(model))
@@ -191,7 +200,7 @@ def resnet(images_per_rank):
     return Workload(
         name,
         {DDP: lambda: step(wrapped, *own), OURS: ours},
-        rounds={1: 15, 4: 5}.get(images_per_rank, 3),
+        rounds={1: 15, 4: 9}.get(images_per_rank, 5),
         tolerance=1e-3,
     )
 
