@@ -136,6 +136,16 @@ def call_context() -> object:
     return (_default_dtype(), autocast_dtypes()) if _any_autocast() else _default_dtype()
 
 
+def kernel_choices() -> tuple[object, ...]:
+    """The settings that pick the kernels of attention and convolution, and so their results' strides."""
+    c = torch._C
+    return (
+        *(c._get_flash_sdp_enabled(), c._get_mem_efficient_sdp_enabled(), c._get_math_sdp_enabled()),
+        *(c._get_cudnn_sdp_enabled(), *c._get_sdp_priority_order()),
+        *(c._get_cudnn_enabled(), c._get_mkldnn_enabled()),
+    )
+
+
 def autocast_dtypes() -> tuple[tuple[str, torch.dtype], ...]:
     """Each type of device on which autocast is on, with the dtype that it casts to."""
     if not _any_autocast():

@@ -98,6 +98,7 @@ class Call:
             arguments.structure,
             _torch.call_context(),
             torch.is_inference_mode_enabled(),
+            _torch.kernel_choices(),
             is_in_block(),
             modes,
         )

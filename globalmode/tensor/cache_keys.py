@@ -13,8 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor, is_grad_enabled
 from torch.nn import Parameter
+from torch.nn.functional import scaled_dot_product_attention
 
-from globalmode._torch import TRANSFORMED, call_context
+from globalmode._torch import TRANSFORMED, call_context, kernel_choices
 from globalmode.arguments import Args, Kwargs
 from globalmode.function_traits import Traits
 from globalmode.tensor.global_tensor import GLOBAL_CLASSES
@@ -50,6 +51,8 @@ class Call:
         self.uncompared: list[Tensor] = []  # the plain tensors that the ranks have yet to compare
         self.numbers: list[Any] = []  # host data that the key leaves out
         key = [func, is_grad_enabled(), call_context()]
+        if func is scaled_dot_product_attention and key[2] is not TRANSFORMED:
+            key[2] = key[2], kernel_choices()
         self.pieces = self._scan(args, key)  # the arguments, with pieces in place of global tensors
         self.named_pieces = _NO_KWARGS
         if kwargs:

@@ -61,7 +61,7 @@ def steps(twist=None):
     results.append(net(torch.randn(4, 4)))
     net.first.weight.data = torch.randn(6, 4)
     results.append(net(torch.randn(4, 4)))
-    with torch.backends.cudnn.flags(enabled=False, deterministic=True):
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True):
         return results, net(torch.randn(4, 4))
 
 

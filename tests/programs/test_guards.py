@@ -19,6 +19,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
 
@@ -305,3 +306,27 @@ def test_a_warning_is_skipped_only_while_it_is_hidden():
             for _ in range(WARM + 1):
                 net(x)
     assert log.replays == ["Net"] * 2 and len(shown) == 1 + WARM + 1
+
+
+def attend(net, hidden):
+    """Attention's kernel decides the strides, and they whether `flatten` copies and where draws land."""
+    heads = torch.stack([hidden, hidden.sin(), hidden.cos()], 1).unflatten(2, (2, 3)).transpose(1, 2)
+    mixed = F.scaled_dot_product_attention(heads, heads, heads)
+    mixed.flatten(1).mul_(2)
+    return F.dropout(mixed).contiguous().view(-1, 3, 6).sum(1)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("has_programs", [True, False])
+@pytest.mark.parametrize("order", [1, -1])
+@torch.no_grad()
+def test_another_attention_kernel_between_two_warm_calls(order, has_programs):
+    def script():
+        net, results = Net(attend), []
+        for backend in [SDPBackend.MATH, SDPBackend.FLASH_ATTENTION][::order]:
+            with sdpa_kernel(backend):
+                results += [net(torch.randn(4, 4)) for _ in range(WARM + 1)]
+        return results
+
+    log = compare(script, lambda: gm.global_mode(data_parallel=has_programs))
+    assert bool(log.replays) == has_programs

@@ -86,11 +86,11 @@ def capture(function: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
 
 
 def _settings() -> tuple[object, ...]:
+    """Those that do not make another program."""
     cuda: Any = torch.backends.cuda
     cudnn: Any = torch.backends.cudnn
     return (
-        *(cuda.matmul.fp32_precision, cudnn.conv.fp32_precision, cudnn.enabled, cudnn.deterministic),
-        *(cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()),
+        *(cuda.matmul.fp32_precision, cudnn.conv.fp32_precision, cudnn.deterministic),
         torch.are_deterministic_algorithms_enabled(),
     )
 
