@@ -64,7 +64,7 @@ def check_training(device):
 
 
 def check_programs(device):
-    """Replayed with gradients, and without them, where it is a CUDA graph if that is asked for."""
+    """Replayed with gradients, and without them."""
 
     def steps():
         net, results = Net().to(device), []

@@ -11,7 +11,6 @@ from globalmode.launch.job import Cluster, Job, LaunchError
 from tests.launch.support import globalmode, write
 
 LISTENING = """
-import math
 import os
 
 def listening(pid):

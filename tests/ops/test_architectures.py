@@ -8,7 +8,7 @@ import globalmode as gm
 from tests.harness import on_ranks
 from tests.ops.zoo import MODELS
 
-# The fourth is replayed, unless a guard fails once, as when an earlier test's fused model is collected.
+# The fourth is replayed, unless a guard fails once, as it may if an earlier test's model is collected.
 MOST_CALLS = 6
 
 

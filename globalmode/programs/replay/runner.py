@@ -101,7 +101,7 @@ def _without_vote(function: cuda_graphs.Function, *inputs: Tensor) -> tuple[list
 
 
 def generators_of(graph: Graph) -> list[torch.Generator]:
-    """Those that the graph may draw from."""
+    """Those that the graph may draw from. An op of unknown shapes may also draw without saying so."""
     if not any(node.draws or node.has_data_shape for node in graph.nodes):
         return []
     if all(value is None or value.device_type != "cuda" for value in graph.values):
