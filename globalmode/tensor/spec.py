@@ -87,8 +87,11 @@ class TensorSpec:
                 f"{describe(self.dtype, self.piece_shape)}, for a result of {self}. Correct the op's rule."
             )
         stride = piece.stride()
-        if stride == self.piece_stride or strides.same_order(self.piece_shape, stride, self.piece_stride):
+        if stride == self.piece_stride or 0 in self.piece_shape:
             return piece
+        if strides.same_order(self.piece_shape, stride, self.piece_stride):
+            # Kernels tell channels-last by all strides, also those of dimensions of size 1.
+            return piece.as_strided(self.piece_shape, self.piece_stride)
         return self.empty().copy_(piece)
 
     def __repr__(self) -> str:

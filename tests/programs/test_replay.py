@@ -20,7 +20,9 @@ import globalmode as gm
 from globalmode import global_mode, sbp
 from globalmode.engine import commands
 from globalmode.programs import budget, calls
+from globalmode.programs.replay.pieces import Pattern, joined
 from globalmode.programs.replay.runner import Replayer
+from globalmode.tensor.metadata import spec_of
 from tests.core.support import own_rows, same, spread
 from tests.harness import on_ranks
 from tests.programs.support import WARM, Net, compare, programs_of
@@ -296,3 +298,14 @@ def test_recording_keeps_to_its_share_of_the_time():
         assert 0 < len(log.replays) < 12 and log.refusals[0].reason == budget.OUT_OF_TIME
         clock[0] += 100
         assert compare(lambda: repeated(None)).replays
+
+
+@on_ranks(2)
+@torch.no_grad()
+def test_a_piece_of_one_row_has_the_strides_of_its_spec():
+    """Kernels tell channels-last by all strides, also that of a dimension of size 1."""
+    whole = torch.randn(2, 4, 3, 3).contiguous(memory_format=torch.channels_last)
+    own = whole[gm.rank()].clone().as_strided((1, 4, 3, 3), (4, 1, 12, 4))
+    result = joined(own, Pattern(spec_of(spread(whole).contiguous(memory_format=torch.channels_last))))
+    assert result.to_local().stride() == whole.stride()
+    same(F.group_norm(result, 2), F.group_norm(whole, 2))
