@@ -1,6 +1,7 @@
 """What two ranks with GPUs must get right. The simulated device runs this too, so it is itself tested."""
 
 import copy
+import gc
 import itertools
 import os
 import sys
@@ -82,6 +83,7 @@ def check_programs(device):
 
 
 def check_cuda_graphs(device):
+    gc.collect()  # A fused model that is collected later would put back the code that a guard has seen.
     model, args = models.built(models.unet, 4, device=device)
 
     def steps():
