@@ -7,6 +7,7 @@ import signal
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 UNCHANGED, WOULD_CHANGE, FAILED = 0, 1, 2
@@ -36,6 +37,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--check", action="store_true", help="change nothing; exit 1 if anything would change"
     )
     parser.add_argument(
+        "--scripts-only",
+        action="store_true",
+        help="leave modules alone, so that a library gains no dependency",
+    )
+    parser.add_argument(
         "-j", "--jobs", type=int, metavar="N", help="processes to use (default: one per core)"
     )
 
@@ -52,7 +58,7 @@ def main(args: argparse.Namespace) -> int:
         return FAILED
 
     changed = failed = 0
-    for outcome in _rewrite_all(sources, args.jobs):
+    for outcome in _rewrite_all(sources, args.jobs, args.scripts_only):
         for message in outcome.messages:
             _say(message)
         try:
@@ -136,23 +142,24 @@ def _overwritten(paths: list[Path], base: Path, output: Path) -> Path | None:
     return next((inputs[target] for target in targets if target in inputs), None)
 
 
-def _rewrite_all(paths: list[Path], jobs: int | None) -> Iterator[_Outcome]:
+def _rewrite_all(paths: list[Path], jobs: int | None, scripts_only: bool) -> Iterator[_Outcome]:
+    rewrite = partial(_rewrite, scripts_only=scripts_only)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     size = sum(path.stat().st_size for path in paths if os.path.isfile(path))
     workers = min(len(paths), jobs or min(cores, size // _BYTES_FOR_A_PROCESS))
     if workers < 2:
-        yield from map(_rewrite, paths)
+        yield from map(rewrite, paths)
         return
     from concurrent.futures import ProcessPoolExecutor
 
     pool = ProcessPoolExecutor(workers, initializer=signal.signal, initargs=(signal.SIGINT, signal.SIG_IGN))
     try:
-        yield from pool.map(_rewrite, paths)
+        yield from pool.map(rewrite, paths)
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-def _rewrite(path: Path) -> _Outcome:
+def _rewrite(path: Path, scripts_only: bool) -> _Outcome:
     from globalmode_rewriter import RewriteError, rewrite_source
 
     try:
@@ -160,7 +167,7 @@ def _rewrite(path: Path) -> _Outcome:
     except OSError as error:
         return _Outcome(path, None, None, [f"{path}:1: cannot be read: {error.strerror}"], failed=True)
     try:
-        result = rewrite_source(source, _label(path))
+        result = rewrite_source(source, _label(path), scripts_only=scripts_only)
     except RewriteError as error:
         return _Outcome(path, source, source, [str(error)], failed=True)
     return _Outcome(path, source, result.source, [str(note) for note in result.notes])

@@ -17,6 +17,7 @@ from typing import Any
 
 import globalmode_rewriter
 from globalmode_rewriter import Note, Result, RewriteError, rewrite_source
+from globalmode_rewriter.survey import is_entry
 
 from globalmode.comm import world
 from globalmode.script import project
@@ -25,7 +26,7 @@ from globalmode.script import project
 def rewritten(source: bytes, file: str) -> Result:
     """A file that cannot be rewritten runs as it is, or fails as it would under `python`."""
     try:
-        return rewrite_source(source, file, is_script=False)
+        return rewrite_source(source, file, is_script=False, effects=True)
     except RewriteError as error:
         return Result(source, [Note(file, error.line, f"{error.reason}, so the file is not converted")])
 
@@ -55,7 +56,7 @@ def _relocate(new_tree: ast.Module, old_tree: ast.Module, alias: str) -> None:
                 return name == alias
             case ast.Import(names=[ast.alias(asname=name)]):
                 return name == alias
-        return False
+        return is_entry(node)
 
     def place(node: ast.AST, like: ast.AST) -> None:
         for part in ast.walk(node):
@@ -72,9 +73,10 @@ def _relocate(new_tree: ast.Module, old_tree: ast.Module, alias: str) -> None:
         for name, value in ast.iter_fields(new):
             before = getattr(old, name)
             if isinstance(value, list) and len(value) > len(before):
-                index = next(index for index, node in enumerate(value) if is_ours(node))
-                place(value[index], before[min(index, len(before) - 1)] if before else old)
-                value = value[:index] + value[index + 1 :]
+                from_earlier = {ast.dump(node) for node in before if is_ours(node)}
+                for added in [node for node in value if is_ours(node) and ast.dump(node) not in from_earlier]:
+                    place(added, before[min(value.index(added), len(before) - 1)] if before else old)
+                    value = [node for node in value if node is not added]
             children = zip(value, before) if isinstance(value, list) else [(value, before)]
             pairs += [pair for pair in children if isinstance(pair[0], ast.AST)]
 

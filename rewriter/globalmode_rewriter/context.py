@@ -1,18 +1,17 @@
 """What a rule may ask of, and do to, the file that is being rewritten."""
 
+from __future__ import annotations
+
 import ast
 import io
-import itertools
 import keyword
 import re
 from collections.abc import Mapping
 from functools import cached_property
 
-import libcst as cst
-from libcst import metadata
-
+from globalmode_rewriter import cst
+from globalmode_rewriter.registry import Rules
 from globalmode_rewriter.result import Note
-from globalmode_rewriter.scopes import ScopeProvider, top_level_statements
 from globalmode_rewriter.survey import Survey
 from globalmode_rewriter.syntax import dotted
 
@@ -22,7 +21,16 @@ _KEYWORD_WITHOUT_SPACE = re.compile(rf"""\b({"|".join(keyword.kwlist)})[(\[{{'"]
 class Context:
     """One file. `path` leads from its module to the node at hand, as they were before any change."""
 
-    def __init__(self, tree: cst.Module, survey: Survey, file: str) -> None:
+    def __init__(
+        self,
+        rules: Rules,
+        survey: Survey,
+        file: str,
+        wrapper: cst.MetadataWrapper,
+        scopes: Mapping[cst.CSTNode, cst.metadata.Scope | None],
+        unconditional: set[cst.CSTNode],
+    ) -> None:
+        self.rules = rules
         self.survey = survey
         self.file = file
         self.path: list[cst.CSTNode] = []
@@ -31,10 +39,10 @@ class Context:
         self.is_converted = False
         self.module_classes: dict[cst.ClassDef, bool] = {}
         """For each class that was looked at, whether it may be an `nn.Module`."""
-        self.alias = survey.alias or _unused_name(survey)
-        self._wrapper = metadata.MetadataWrapper(tree, unsafe_skip_copy=True)
-        self._scopes = self._wrapper.resolve(ScopeProvider)
-        self._unconditional = top_level_statements(tree)
+        self.alias = survey.alias
+        self._wrapper = wrapper
+        self._scopes = scopes
+        self._unconditional = unconditional
 
     def resolve(self, node: cst.CSTNode) -> set[str]:
         """The imported or built-in names that an expression may stand for: `th.save` gives `torch.save`."""
@@ -44,18 +52,18 @@ class Context:
         bindings = self.bindings(node)
         if not bindings:
             return {f"{module}.{name}" for module in self.survey.star_imports}
-        imports = [binding for binding in bindings if isinstance(binding, metadata.ImportAssignment)]
+        imports = [binding for binding in bindings if isinstance(binding, cst.metadata.ImportAssignment)]
         # A name with other bindings is shadowed, unless they stand in for an import that may fail.
         if len(imports) < len(bindings) and any(b.node in self._unconditional for b in imports):
             return set()
         found = scope.get_qualified_names_for(node)
-        return {each.name for each in found if each.source != metadata.QualifiedNameSource.LOCAL}
+        return {each.name for each in found if each.source != cst.metadata.QualifiedNameSource.LOCAL}
 
     def called(self) -> set[str]:
         """The names that the function of the call at hand may stand for."""
         return self.resolve(cst.ensure_type(self.path[-1], cst.Call).func)
 
-    def bindings(self, node: cst.CSTNode) -> list[metadata.BaseAssignment]:
+    def bindings(self, node: cst.CSTNode) -> list[cst.metadata.BaseAssignment]:
         """The assignments that the first name of a dotted expression may come from."""
         scope = self._scopes.get(node)
         while isinstance(node, cst.Attribute):
@@ -66,7 +74,7 @@ class Context:
         return list(access.referents if access else scope[node.value])
 
     @cached_property
-    def _accesses(self) -> dict[cst.CSTNode, metadata.Access]:
+    def _accesses(self) -> dict[cst.CSTNode, cst.metadata.Access]:
         scopes = filter(None, set(self._scopes.values()))
         return {access.node: access for scope in scopes for access in scope.accesses}
 
@@ -122,12 +130,12 @@ class Context:
         lines = enumerate(io.StringIO(self.survey.text, newline=""), 1)
         return {(n, found.end(1)) for n, line in lines for found in _KEYWORD_WITHOUT_SPACE.finditer(line)}
 
-    def _span(self, node: cst.CSTNode) -> metadata.CodeRange:
+    def _span(self, node: cst.CSTNode) -> cst.metadata.CodeRange:
         return self._positions[node]
 
     @cached_property
-    def _positions(self) -> Mapping[cst.CSTNode, metadata.CodeRange]:
-        return self._wrapper.resolve(metadata.PositionProvider)
+    def _positions(self) -> Mapping[cst.CSTNode, cst.metadata.CodeRange]:
+        return self._wrapper.resolve(cst.metadata.PositionProvider)
 
     def _is_for_some_ranks(self) -> bool:
         return bool(self._rank_lines) and self._span(self.path[-1]).start.line in self._rank_lines
@@ -152,10 +160,3 @@ class Context:
                 variables.update(target.id for target in node.targets if isinstance(target, ast.Name))
         branches = (node for node in nodes if isinstance(node, ast.If) and reads_rank(node.test))
         return {line for node in branches for line in range(node.lineno, (node.end_lineno or 0) + 1)}
-
-
-def _unused_name(survey: Survey) -> str:
-    # A star import may bring any name, but none that begins with an underscore.
-    stem = "_gms" if survey.star_imports else "gms"
-    candidates = itertools.chain([stem], (f"{stem}{number}" for number in itertools.count(2)))
-    return next(name for name in candidates if name not in survey.names)

@@ -1,45 +1,31 @@
 """Rewriting one file: bytes in, bytes out."""
 
-import io
-import re
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache
-from typing import Any
 
-import libcst as cst
-
-from globalmode_rewriter import header, lines, registry
+from globalmode_rewriter import registry, roles
 from globalmode_rewriter import rules as rules  # Importing the rules registers them.
-from globalmode_rewriter.context import Context
-from globalmode_rewriter.result import Note, Result, RewriteError
-from globalmode_rewriter.survey import MAX_DEPTH, Survey, survey, too_deep
-
-# Nothing to convert lies below these, and they are most of a tree.
-_LEAVES = (
-    cst.Name,
-    cst.BaseNumber,
-    cst.SimpleString,
-    cst.Annotation,
-    cst.Import,
-    cst.ImportFrom,
-    cst.Comma,
-    cst.Dot,
-    cst.AssignEqual,
-    cst.EmptyLine,
-    cst.TrailingWhitespace,
-    cst.BaseParenthesizableWhitespace,
-)
+from globalmode_rewriter.header import Header
+from globalmode_rewriter.result import Note, Result
+from globalmode_rewriter.survey import ENTER, LEAD, Survey, parse, survey
 
 
-def rewrite_source(source: bytes | str, file: str = "<source>", *, is_script: bool | None = None) -> Result:
+def rewrite_source(
+    source: bytes | str,
+    file: str = "<source>",
+    *,
+    is_script: bool | None = None,
+    effects: bool | None = None,
+    scripts_only: bool = False,
+) -> Result:
     """Convert one file. Only text is added: every byte of `source` is still in the result.
 
-    `file` is the name that notes give. `is_script` says whether to make the file enter global mode when
-    it is run; by default that is read off the code. Raises `RewriteError` for a file that is not valid
-    Python or is past a limit.
+    `file` is the name that notes give. If it exists, its folder helps to tell a script from a module.
+    `is_script` says whether to add the entry call; by default that is read off the code.
+    `effects` chooses the rules: True for code that every rank runs, and False for code that runs under a
+    leader, where a file may also use `torch.distributed` or globalmode. By default, a module gets the
+    first and a script the second.
+    With `scripts_only`, a file that may be imported gets the entry call at most.
+    Raises `RewriteError` for a file that is not valid Python or is past a limit.
 
     >>> print(rewrite_source(b"import torch\\ndef keep(x): torch.save(x, 'x.pt')").source.decode())
     import globalmode.script as gms
@@ -48,124 +34,54 @@ def rewrite_source(source: bytes | str, file: str = "<source>", *, is_script: bo
     """
     source = source.encode() if isinstance(source, str) else bytes(source)
     found = survey(source, file)
-    result = _convert(source, found, file, is_script)
-    return replace(result, imports_globalmode=found.alias is not None or "globalmode" in found.imports)
+    role = roles.role_of(found, file) if is_script is None else roles.SCRIPT if is_script else roles.MODULE
+    by_hand = "globalmode" in found.imports
+    return replace(
+        _convert(source, found, file, role, effects, scripts_only),
+        imports_globalmode=by_hand or found.imports_runtime or found.entry is not None,
+        by_hand=by_hand,
+        entry=found.entry,
+    )
 
 
-def _convert(source: bytes, found: Survey, file: str, is_script: bool | None) -> Result:
-    if found.skips_file or "setuptools" in found.imports:
+def _convert(
+    source: bytes, found: Survey, file: str, role: roles.Role, effects: bool | None, scripts_only: bool
+) -> Result:
+    if found.skips_file or (effects is not False and "setuptools" in found.imports):
         return Result(source, left_alone=True)
-    if line := found.imports.get("globalmode"):
+    if scripts_only and not role.is_script:
+        return Result(source)
+    if effects is not False and (line := found.imports.get("globalmode")):
         why = (
             "the file uses globalmode itself, so it is left as it is; save files with globalmode.script.once"
         )
         return Result(source, [Note(file, line, why)], left_alone=True)
-    if is_script is None:
-        is_script = header.looks_like_script(found, file)
-    may_enter = is_script and header.ENTER not in found.names
-    if found.names.isdisjoint(registry.triggers) and not (may_enter and header.may_reach_torch(found)):
-        return Result(source)
-    try:
-        with _deep_recursion():
-            return _rewrite(source, found, file, may_enter)
-    except RecursionError:
-        raise too_deep(file, 1) from None
 
+    entry_only = scripts_only and role.may_be_imported
+    wraps_effects = (role.is_module or found.entry == ENTER) if effects is None else effects
+    table = registry.ALL if wraps_effects else registry.UNDER_LEADER
+    text, notes, refusal = found.text, [], None
+    if table.may_apply(found):
+        from globalmode_rewriter import transform  # This loads libcst.
 
-def _rewrite(source: bytes, found: Survey, file: str, may_enter: bool) -> Result:
-    tree = _parse(found.text, file)
-    context = Context(tree, found, file)
-    converted = tree.visit(_Rewriter(context))
-    if context.refusals:
-        return Result(source, [min(context.refusals)], left_alone=True, manages_ranks=True)
-    notes = sorted(set(context.notes))
-    enters = may_enter and (context.is_converted or header.may_reach_torch(found))
-    if not (context.is_converted or enters):
-        return Result(source, notes)
-    text = header.add_header(converted, found, context.alias, enters=enters).code
-    text = _restore_dropped_spaces(found, tree.code, text)
-    return Result(text.encode(found.encoding), notes, changed=True, alias=context.alias)
+        converted, context = transform.apply(table, found, file)
+        refusal = min(context.refusals, default=None)
+        if not entry_only:
+            text, notes = converted, sorted(set(context.notes))
+    if refusal and effects is False:
+        notes = sorted([*notes, refusal])
+    elif refusal and (effects or found.entry != LEAD):  # With the entry call, its author chose the leader.
+        return Result(source, [refusal], left_alone=True, manages_ranks=True)
 
-
-def _parse(text: str, file: str) -> cst.Module:
-    try:
-        return cst.parse_module(text)
-    except (cst.ParserSyntaxError, cst.CSTValidationError) as error:
-        message = getattr(error, "message", str(error))
-        named = re.search(r"line (\d+)", message)
-        line = int(named[1]) if named else getattr(error, "raw_line", 1)
-        raise RewriteError(file, line, f"libcst cannot read this: {message.splitlines()[0]}") from None
-
-
-def _restore_dropped_spaces(found: Survey, printed: str, converted: str) -> str:
-    """libcst prints a few forms without a blank that they had: `except E :`, a form feed, a last newline."""
-    if printed == found.text:
-        return converted
-    old, plain, new = (io.StringIO(text, newline="").readlines() for text in (found.text, printed, converted))
-    last = found.tree.body[-1].end_lineno or len(old)  # Only comments follow, and they never change.
-    del new[len(new) - len(plain[last:]) :]
-    for before, after in list(lines.unchanged(plain[:last], new)):
-        new[after] = old[before]
-    ending = old[last - 1][len(old[last - 1].rstrip("\r\n")) :]
-    return "".join([*new[:-1], new[-1].rstrip("\r\n"), ending, *old[last:]])
-
-
-@contextmanager
-def _deep_recursion() -> Iterator[None]:
-    """libcst takes several frames for each level of nesting."""
-    limit = sys.getrecursionlimit()
-    sys.setrecursionlimit(limit + 12 * MAX_DEPTH)
-    try:
-        yield
-    finally:
-        sys.setrecursionlimit(limit)
-
-
-class _Rewriter(cst.CSTTransformer):
-    """Hands each node to the rules that asked for it, children first."""
-
-    def __init__(self, context: Context) -> None:
-        super().__init__()
-        self._context = context
-
-    def on_visit(self, node: cst.CSTNode) -> bool:
-        self._context.path.append(node)
-        return not _is_leaf(type(node))
-
-    def on_visit_attribute(self, node: cst.CSTNode, attribute: str) -> None:
-        pass
-
-    def on_leave_attribute(self, original_node: cst.CSTNode, attribute: str) -> None:
-        pass
-
-    def on_leave(self, original_node: Any, updated_node: Any) -> Any:
-        context, node = self._context, updated_node
-        rules = registry.by_node.get(type(original_node), [])
-        if isinstance(original_node, cst.Call) and (rule := self._rule_for_call(original_node)):
-            rules = [rule, *rules]
-        if rules and not context.is_opted_out():
-            for rule in rules:
-                node = rule(node, context)
-                if node is not updated_node:
-                    break
-        context.path.pop()
-        return node
-
-    def _rule_for_call(self, call: cst.Call) -> registry.Rule | None:
-        function = call.func
-        if isinstance(function, cst.Attribute) and function.attr.value not in registry.triggers:
-            return None
-        names = self._context.resolve(function)
-        if known := names & registry.by_function.keys():
-            return registry.by_function[min(known)]
-        if not isinstance(function, cst.Attribute):
-            return None
-        # `json.dump`, `dataclasses.replace`: the standard library's own effects all have rules by name.
-        if any(name.partition(".")[0] in sys.stdlib_module_names for name in names):
-            return None
-        return registry.by_method.get(function.attr.value)
-
-
-@cache
-def _is_leaf(kind: type) -> bool:
-    return issubclass(kind, _LEAVES)
+    if text != found.text and not found.imports_runtime:
+        header = Header(text, found.tree)
+        is_kept = effects is None
+        text = (
+            header.with_sorted_import(found.alias, file) if is_kept else header.with_first_import(found.alias)
+        )
+    if role.is_script and not found.entry and roles.may_reach_torch(found):
+        text = Header(text, parse(text, file)).with_entry()
+    result = Result(source, notes, manages_ranks=refusal is not None)
+    if text == found.text:
+        return result
+    return replace(result, source=text.encode(found.encoding), changed=True, alias=found.alias)

@@ -5,19 +5,20 @@ import re
 from collections.abc import Iterator
 
 _ADDED = re.compile(
-    r"\s*(import globalmode\.script as \w+|\w+\.enter_global_mode\(__name__\)|@\w+\.forward)\s*"
+    r"import globalmode\.script( as \w+)?|@\w+\.forward|"
+    r"|if __name__ == .__main__.:|globalmode\.script\.lead\(\)"
 )
 _NO_NEWLINE = "\n\\ No newline at end of file\n"
 
 
 def unchanged(old: list[str], new: list[str]) -> Iterator[tuple[int, int]]:
-    """The indices of equal lines. A conversion edits lines in place, and adds only those of `_ADDED`."""
+    """The indices of equal lines. A conversion edits lines in place, and adds only blanks and `_ADDED`."""
     at = 0
     for index, line in enumerate(new):
         if at < len(old) and line == old[at]:
             yield at, index
             at += 1
-        elif not _ADDED.fullmatch(line.removeprefix("\xef\xbb\xbf")):
+        elif not _ADDED.fullmatch(line.removeprefix("\xef\xbb\xbf").strip()):
             at += 1
 
 

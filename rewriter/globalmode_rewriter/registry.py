@@ -1,10 +1,10 @@
-"""The table of rules. A rule takes a node and its file's `Context`, and returns the node to put there."""
+"""The tables of rules. A rule takes a node and its file's `Context`, and returns the node to put there."""
 
-from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
-import libcst as cst
+from globalmode_rewriter.survey import Survey
 
 if TYPE_CHECKING:
     from globalmode_rewriter.context import Context
@@ -12,27 +12,45 @@ if TYPE_CHECKING:
 Rule: TypeAlias = Callable[[Any, "Context"], Any]
 R = TypeVar("R", bound=Rule)
 
-by_function: dict[str, Rule] = {}
-by_method: dict[str, Rule] = {}
-by_node: dict[type[cst.CSTNode], list[Rule]] = defaultdict(list)
-wrappers: dict[str, str] = {}
-"""For functions that are also converted where they are passed around: the runtime's wrapper."""
-triggers: set[str] = set()
-"""A file that holds none of these names has nothing for any rule."""
+
+@dataclass
+class Rules:
+    by_function: dict[str, Rule] = field(default_factory=dict)
+    by_method: dict[str, Rule] = field(default_factory=dict)
+    by_node: dict[str, list[Rule]] = field(default_factory=dict)
+    wrappers: dict[str, str] = field(default_factory=dict)
+    """For functions that are also converted where they are passed around: the runtime's wrapper."""
+    triggers: set[str] = field(default_factory=set)
+    """The methods, and the names that the rules in `by_node` need."""
+
+    def may_apply(self, survey: Survey) -> bool:
+        return not (
+            survey.names.isdisjoint(self.triggers)
+            and survey.called.isdisjoint(self.by_function)
+            and survey.mentioned.isdisjoint(self.wrappers)
+        )
 
 
-def rewrites(*names: str, passed_to: str | None = None) -> Callable[[R], R]:
+ALL = Rules()
+UNDER_LEADER = Rules()
+"""What code still needs if it runs only once."""
+
+
+def _tables(under_leader: bool) -> list[Rules]:
+    return [ALL, UNDER_LEADER] if under_leader else [ALL]
+
+
+def rewrites(*names: str, passed_to: str | None = None, under_leader: bool = False) -> Callable[[R], R]:
     """Register a rule for calls of these functions, however they were imported.
 
     With `passed_to`, a function that is used as a value (`map(os.remove, paths)`) gets that wrapper.
     """
 
     def register(rule: R) -> R:
-        for name in names:
-            by_function[name] = rule
-            triggers.add(name.rpartition(".")[2])
+        for table in _tables(under_leader):
+            table.by_function.update(dict.fromkeys(names, rule))
             if passed_to:
-                wrappers[name] = passed_to
+                table.wrappers.update(dict.fromkeys(names, passed_to))
         return rule
 
     return register
@@ -43,19 +61,20 @@ def rewrites_method(*lines: str) -> Callable[[R], R]:
     names = " ".join(lines).split()
 
     def register(rule: R) -> R:
-        by_method.update(dict.fromkeys(names, rule))
-        triggers.update(names)
+        ALL.by_method.update(dict.fromkeys(names, rule))
+        ALL.triggers.update(names)
         return rule
 
     return register
 
 
-def visits(kind: type[cst.CSTNode], *, when: tuple[str, ...]) -> Callable[[R], R]:
-    """Register a rule for every node of a kind. `when` lists names of which it needs one in the file."""
+def visits(kind: str, *, when: tuple[str, ...], under_leader: bool = False) -> Callable[[R], R]:
+    """Register a rule for every node of a libcst class. It needs one of the names `when` in the file."""
 
     def register(rule: R) -> R:
-        by_node[kind].append(rule)
-        triggers.update(when)
+        for table in _tables(under_leader):
+            table.by_node.setdefault(kind, []).append(rule)
+            table.triggers.update(when)
         return rule
 
     return register

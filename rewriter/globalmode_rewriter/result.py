@@ -27,9 +27,13 @@ class Result:
     imports_globalmode: bool = False
     """The file did so before the rewrite, by hand or from an earlier one."""
     alias: str | None = None
-    """The name under which a changed file imports the runtime."""
+    """The name that the wrappers in a changed file call the runtime by."""
     manages_ranks: bool = False
-    """Why it was left alone: it uses `torch.distributed`, or a library that does."""
+    """It uses `torch.distributed`, or a library that does."""
+    by_hand: bool = False
+    """It imports globalmode in a way that no rewrite does."""
+    entry: str | None = None
+    """The entry call that the file had before: `"lead"` or `"enter_global_mode"`."""
 
 
 class RewriteError(ValueError):

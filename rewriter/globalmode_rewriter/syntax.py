@@ -1,6 +1,8 @@
 """Small questions about libcst nodes."""
 
-import libcst as cst
+from __future__ import annotations
+
+from globalmode_rewriter import cst
 
 
 def dotted(node: cst.CSTNode) -> str | None:

@@ -11,6 +11,7 @@ import pytest
 import yaml
 
 from globalmode.cli import main
+from tests.rewriter.tools import ENTRY, IMPORT
 
 BEFORE = b"import torch\ndef keep(x): torch.save(x, 'x.pt')\n"
 AFTER = b"import globalmode.script as gms\nimport torch\ndef keep(x): gms.once(torch.save)(x, 'x.pt')\n"
@@ -41,6 +42,29 @@ def test_the_default_is_a_diff_that_applies(edit, capsysbinary):
     assert tree("src") == {"a.py": edit(BEFORE)}
     subprocess.run(["patch", "-p0", "--binary"], input=capsysbinary.readouterr().out, check=True)
     assert tree("src") == {"a.py": edit(AFTER)}
+
+
+@pytest.mark.skipif(not shutil.which("patch"), reason="needs patch")
+def test_the_diff_of_a_script_shows_only_what_is_new(capsysbinary):
+    make({"a.py": b'"""Text."""\n\nfrom . import b\n\nif __name__ == "__main__":\n    b.run()\n'})
+    assert main(["rewrite", "a.py", "-o", "out"]) == main(["rewrite", "a.py"]) == 0
+    diff = capsysbinary.readouterr().out
+    assert [line[:1] for line in diff.splitlines()[3:] if line[:1] != b" "] == [b"+"] * 5
+    subprocess.run(["patch", "-p0", "--binary"], input=diff, check=True)
+    assert Path("a.py").read_bytes() == Path("out/a.py").read_bytes()
+
+
+@pytest.mark.parametrize("jobs", ["1", "2"])
+def test_scripts_only_adds_no_import_to_a_library(jobs, capsys):
+    command = b'import torch\ndef main(): torch.load("x.pt")\nif __name__ == "__main__":\n    main()\n'
+    files = {"lib/__init__.py": BEFORE, "lib/a.py": BEFORE + b"def f(): eval(x)\n", "lib/cli.py": command}
+    make(files | {"run.py": command})
+    assert main(["rewrite", ".", "--write", "--scripts-only", "-j", jobs]) == 0
+    assert tree(".") == files | {
+        "lib/cli.py": ENTRY.encode() + command,
+        "run.py": (ENTRY + IMPORT).encode() + command.replace(b"torch.load", b"gms.adapt(torch.load)"),
+    }
+    assert capsys.readouterr().err == "2 of 4 files rewritten\n"
 
 
 def test_write_keeps_permissions_and_touches_nothing_else():

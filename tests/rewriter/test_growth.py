@@ -33,7 +33,7 @@ def lines_run(cells):
     gc.disable()  # or the lines of finalizers would count, also for other tests' objects
     sys.settrace(trace)
     try:
-        diff = unified_diff(source, rewrite_source(source).source, b"f.py")
+        diff = unified_diff(source, rewrite_source(source, is_script=True, effects=True).source, b"f.py")
     finally:
         sys.settrace(before)
         gc.enable()

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.rewriter.tools import check_noop, check_transformed
+from tests.rewriter.tools import IMPORT, check_noop, check_transformed, rewritten
 
 IMPORTS = """\
 import argparse, dataclasses, gzip, json, logging, os, random, shutil, subprocess, tarfile, tempfile
@@ -151,6 +151,17 @@ def test_conversions(marked):
         before, after = innermost.sub(r"\2", before), innermost.sub(r"gms.\1(\2)", after)
     assert check_transformed(f"{IMPORTS}{before}\n", f"{IMPORTS}{after}\n") == []
 
+    led = marked
+    while innermost.search(led):
+        led = innermost.sub(under_a_leader, led)
+    result = rewritten(f"{IMPORTS}{before}\n".encode(), is_script=False, effects=False)
+    assert (result.source.decode().removeprefix(IMPORT), result.notes) == (f"{IMPORTS}{led}\n", [])
+
+
+def under_a_leader(found):
+    wrapper, function = found.groups()
+    return f"gms.adapt({function})" if wrapper == "adapt" and "random" not in function else function
+
 
 @pytest.mark.parametrize(
     ("imports", "name"),
@@ -252,7 +263,7 @@ def test_a_file_that_distributes_by_hand_is_left_whole(line):
         {line}
         torch.save(x, p)
     """)
-    assert str(note).startswith("f.py:3: ") and "remove that code" in note.message
+    assert str(note).startswith("f.py:3: ") and "globalmode run --leader" in note.message
 
 
 def test_a_file_that_uses_globalmode_is_left_whole():

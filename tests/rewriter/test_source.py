@@ -8,9 +8,8 @@ import pytest
 from globalmode_rewriter import RewriteError, rewrite_source
 from globalmode_rewriter.survey import MAX_BYTES, MAX_DEPTH
 
-from tests.rewriter.tools import ENTER, IMPORT, rewritten
+from tests.rewriter.tools import ENTRY, IMPORT, rewritten
 
-HEADER = (IMPORT + ENTER).encode()
 SCRIPT = b"import torch\nprint(torch.rand(1))\n"
 
 
@@ -35,32 +34,36 @@ def test_only_text_is_added(marked):
     """`^` marks where the header goes, and `<f>` a function to wrap."""
     newline = b"\r\n" if b"torch\r\n" in marked else b"\r" if b"torch\r" in marked else b"\n"
     before = marked.translate(None, b"^<>")
-    after = (
-        marked.replace(b"<", b"gms.once(").replace(b">", b")").replace(b"^", HEADER.replace(b"\n", newline))
-    )
-    assert rewritten(before).source == after
+    header = IMPORT.encode().replace(b"\n", newline)
+    after = marked.replace(b"<", b"gms.once(").replace(b">", b")").replace(b"^", header)
+    assert rewritten(before, is_script=False, effects=True).source == after
+
+    remaining = iter(whole := rewritten(before, is_script=True, effects=True).source)
+    assert all(byte in remaining for byte in after)
+    assert (b"globalmode.script.lead()" + newline in whole) == (b"torch" in marked)
 
 
 def test_code_on_the_docstrings_line_comes_after_the_header():
-    result = rewritten(b'"""Text."""; open(p, "w")\n')
-    assert result.source == b'"""Text."""; ' + HEADER.replace(b"\n", b"; ") + b'gms.once(open)(p, "w")\n'
+    result = rewritten('"""Café."""; import torch; print(torch.load(p))\n'.encode())
+    code = f"{IMPORT.strip()}; import torch; print(gms.adapt(torch.load)(p))"
+    assert result.source.decode() == f'"""Café."""; \n{ENTRY.strip()}\n{code}\n'
 
 
 @pytest.mark.parametrize(
     "use", ["gms = 1", "def f(gms): ...", "import gms", "class gms: ...", "global gms", "print(gms)"]
 )
 def test_the_added_name_is_free(use):
-    result = rewritten(f"{use}\ngms2 = 2\nopen(p, 'w')\n".encode())
+    result = rewritten(f"{use}\ngms2 = 2\nopen(p, 'w')\n".encode(), is_script=False)
     assert b"import globalmode.script as gms3\n" in result.source and b"gms3.once(open)" in result.source
 
 
 def test_a_star_import_cannot_replace_the_added_name():
-    assert b"_gms.once(save)(x, p)" in rewritten(b"from torch import *\nsave(x, p)\n").source
+    assert b"_gms.adapt(load)(p)" in rewritten(b"from torch import *\nload(p)\n").source
 
 
 def test_code_added_after_a_rewrite_is_converted_by_the_next():
-    once = rewritten(SCRIPT).source
-    assert rewritten(once + b"torch.save(x, p)\n").source == once + b"gms.once(torch.save)(x, p)\n"
+    result = rewritten(rewritten(SCRIPT).source + b"torch.load(p)\n")
+    assert result.source == (ENTRY + IMPORT).encode() + SCRIPT + b"gms.adapt(torch.load)(p)\n"
 
 
 @pytest.mark.parametrize(
@@ -72,8 +75,8 @@ def test_code_added_after_a_rewrite_is_converted_by_the_next():
         b"from mine import run\nraise SystemExit(run())\n",
     ],
 )
-def test_scripts_enter_the_mode(source):
-    assert rewritten(source).source == HEADER + source
+def test_scripts_get_the_entry_call(source):
+    assert rewritten(source).source.replace(b"'", b'"') == ENTRY.encode() + source.replace(b"'", b'"')
 
 
 @pytest.mark.parametrize(
@@ -101,13 +104,13 @@ def test_nothing_to_convert(source):
         (b"# coding: nonsense\n", 1, "unknown encoding"),
         (b"x = 1\n\0", 2, "null byte"),
         (SCRIPT.decode().encode("utf-16"), 1, "UTF-8"),
-        (SCRIPT + b"(x): int = 1\n", 3, "libcst"),
+        (SCRIPT + b"(x): int = torch.load(p)\n", 3, "libcst"),
         (b"#" * (MAX_BYTES + 1), 1, "limit"),
         (SCRIPT + b"x = " + b"1 + " * MAX_DEPTH + b"1\n", 3, "limit"),
         (SCRIPT + b"x = " + b"a and " * 10_000 + b"b\n", 3, "limit"),
         (SCRIPT + b"x = " + b"-" * 100_000 + b"1\n", 1, "limit"),
         (SCRIPT + b"x = " + b"[" * 1000 + b"]" * 1000 + b"\n", 3, "nested"),
-        (SCRIPT + b"x = (" + b"'a' " * 2900 + b")\n", 1, "limit"),
+        (SCRIPT + b"torch.load(" + b"'a' " * 2900 + b")\n", 1, "limit"),
     ],
     ids=lambda value: None if not isinstance(value, bytes) else f"{len(value)}B",
 )
@@ -118,7 +121,8 @@ def test_bad_files_name_their_line(source, line, reason):
 
 def test_nesting_just_within_the_limit():
     branches = "".join(f"elif x == {n}: pass\n" for n in range(MAX_DEPTH - 10))
-    assert b"gms.once(open)" in rewritten(f"if x: pass\n{branches}else: open(p, 'w')\n".encode()).source
+    source = f"if x: pass\n{branches}else: open(p, 'w')\n".encode()
+    assert b"gms.once(open)" in rewritten(source, effects=True).source
 
 
 @pytest.mark.parametrize("package", ["diffusers", "transformers"])

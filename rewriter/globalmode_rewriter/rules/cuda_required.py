@@ -1,13 +1,14 @@
 """Scripts that refuse to run without a GPU."""
 
-import libcst as cst
+from __future__ import annotations
 
+from globalmode_rewriter import cst
 from globalmode_rewriter.context import Context
 from globalmode_rewriter.registry import rewrites
 from globalmode_rewriter.syntax import dotted
 
 
-@rewrites("torch.cuda.is_available")
+@rewrites("torch.cuda.is_available", under_leader=True)
 def cuda_required(call: cst.Call, module: Context) -> cst.Call:
     """Under `--device cpu` they should run. A script that merely chooses its device is told the truth."""
     parent, outer = module.path[-2], module.path[-3]

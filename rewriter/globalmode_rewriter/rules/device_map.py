@@ -1,7 +1,8 @@
 """The `device_map` of Hugging Face loaders."""
 
-import libcst as cst
+from __future__ import annotations
 
+from globalmode_rewriter import cst
 from globalmode_rewriter.context import Context
 from globalmode_rewriter.registry import visits
 from globalmode_rewriter.syntax import text_of
@@ -9,7 +10,7 @@ from globalmode_rewriter.syntax import text_of
 _LOADERS = ("from_pretrained", "from_single_file", "pipeline")
 
 
-@visits(cst.Call, when=("device_map",))
+@visits("Call", when=("device_map",), under_leader=True)
 def device_map(call: cst.Call, module: Context) -> cst.Call:
     """`"auto"` would spread each rank's copy of the model over every rank's GPU."""
     function = call.func

@@ -1,7 +1,8 @@
 """Calls that name a CUDA device where the mode does not see it."""
 
-import libcst as cst
+from __future__ import annotations
 
+from globalmode_rewriter import cst
 from globalmode_rewriter.context import Context
 from globalmode_rewriter.registry import rewrites
 from globalmode_rewriter.syntax import argument, text_of
@@ -22,7 +23,7 @@ _DEVICE_ARGUMENT = {
 }
 
 
-@rewrites(*_DEVICE_ARGUMENT)
+@rewrites(*_DEVICE_ARGUMENT, under_leader=True)
 def device_argument(call: cst.Call, module: Context) -> cst.Call:
     """`"cuda:0"` must mean this rank's GPU, or the CPU under `--device cpu`."""
     position, keyword, defaults_to_gpu = _DEVICE_ARGUMENT[min(module.called() & _DEVICE_ARGUMENT.keys())]

@@ -1,7 +1,8 @@
 """Code that shares out work among processes by itself."""
 
-import libcst as cst
+from __future__ import annotations
 
+from globalmode_rewriter import cst
 from globalmode_rewriter.context import Context
 from globalmode_rewriter.registry import visits
 
@@ -27,18 +28,20 @@ _BY_HAND = (
 
 
 @visits(
-    cst.Call,
+    "Call",
     when=(
         *("distributed", "DistributedDataParallel", "DistributedSampler", "spawn", "deepspeed", "horovod"),
         *("Accelerator", "PartialState", "Trainer", "Seq2SeqTrainer", "Fabric"),
     ),
+    under_leader=True,
 )
 def distributed(call: cst.Call, module: Context) -> cst.Call:
     """Such code splits the batch and guards its writes already; converting any of it would do so twice."""
     for name in module.called():
         if name.startswith(_BY_HAND) and name.rpartition(".")[2] not in _HARMLESS:
             module.refuse(
-                f"{name} deals with ranks by itself, so this file is left as it is; to have it converted, "
-                "remove that code, or mark the call `# globalmode: skip` if it does no harm"
+                f"{name} deals with ranks by itself, so the script runs on every rank as it is. That differs "
+                "from one process: each rank takes its own batches, so the steps and the batch size change, "
+                "and unguarded writes repeat. For the results of one process, use `globalmode run --leader`"
             )
     return call

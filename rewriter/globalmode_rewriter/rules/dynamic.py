@@ -1,14 +1,20 @@
 """Functions that are looked up, and code that is made, while the program runs."""
 
-import libcst as cst
+from __future__ import annotations
 
+from globalmode_rewriter import cst
 from globalmode_rewriter.context import Context
-from globalmode_rewriter.registry import by_function, rewrites
+from globalmode_rewriter.registry import ALL, rewrites
 from globalmode_rewriter.syntax import argument, code_of, text_of
 
 
 @rewrites(
-    "builtins.getattr", "builtins.eval", "builtins.exec", "builtins.__import__", "importlib.import_module"
+    "builtins.getattr",
+    "builtins.eval",
+    "builtins.exec",
+    "builtins.__import__",
+    "importlib.import_module",
+    under_leader=True,
 )
 def dynamic(call: cst.Call, module: Context) -> cst.Call:
     """What they will reach cannot be read off the source."""
@@ -18,20 +24,22 @@ def dynamic(call: cst.Call, module: Context) -> cst.Call:
     if first is None:
         return call
     if function == "getattr":
-        hides_rule = second is not None and _may_find_rule(module.resolve(first), second)
+        hides_rule = second is not None and _may_find_rule(module.resolve(first), second, module)
     elif function in ("eval", "exec"):
         hides_rule = True
     else:
-        hides_rule = any(name.startswith(f"{text_of(first)}.") for name in by_function)
+        hides_rule = any(name.startswith(f"{text_of(first)}.") for name in module.rules.by_function)
     if hides_rule:
+        risk = "writes files or names a device" if module.rules is ALL else "names a device"
         module.note(
-            f"{function}() is a dynamic lookup, so what it reaches is not converted; if that writes files or "
-            "names a device, call it by its name, and otherwise add `# globalmode: skip`"
+            f"{function}() is a dynamic lookup, so what it reaches is not converted; if that {risk}, "
+            "call it by its name, and otherwise add `# globalmode: skip`"
         )
     return call
 
 
-def _may_find_rule(owners: set[str], attribute: cst.BaseExpression) -> bool:
+def _may_find_rule(owners: set[str], attribute: cst.BaseExpression, module: Context) -> bool:
+    by_function = module.rules.by_function
     if (text := text_of(attribute)) is not None:
         return any(f"{owner}.{text}" in by_function for owner in owners)
     if "torch.nn" in owners or any(word in code_of(attribute).lower() for word in ("dtype", "precision")):

@@ -1,7 +1,8 @@
 """Making, moving and removing files and folders."""
 
-import libcst as cst
+from __future__ import annotations
 
+from globalmode_rewriter import cst
 from globalmode_rewriter.context import Context
 from globalmode_rewriter.registry import rewrites, within
 

@@ -1,9 +1,10 @@
 """The `forward` of an `nn.Module`."""
 
+from __future__ import annotations
+
 import sys
 
-import libcst as cst
-
+from globalmode_rewriter import cst
 from globalmode_rewriter.context import Context
 from globalmode_rewriter.registry import visits
 from globalmode_rewriter.syntax import dotted
@@ -11,7 +12,7 @@ from globalmode_rewriter.syntax import dotted
 _NOT_PLAIN_METHODS = {"staticmethod", "classmethod", "property", "overload", "script_method"}
 
 
-@visits(cst.FunctionDef, when=("forward",))
+@visits("FunctionDef", when=("forward",))
 def forward(function: cst.FunctionDef, module: Context) -> cst.FunctionDef:
     """Handed global tensors outside any block, it runs in global mode."""
     if function.name.value != "forward" or function.asynchronous:

@@ -1,7 +1,8 @@
 """Opening a file for writing."""
 
-import libcst as cst
+from __future__ import annotations
 
+from globalmode_rewriter import cst
 from globalmode_rewriter.context import Context
 from globalmode_rewriter.registry import rewrites
 from globalmode_rewriter.syntax import argument, may_write

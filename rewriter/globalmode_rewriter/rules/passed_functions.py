@@ -1,17 +1,19 @@
 """Functions with a rule that are handed on instead of called."""
 
-import libcst as cst
+from __future__ import annotations
 
+from globalmode_rewriter import cst
 from globalmode_rewriter.context import Context
-from globalmode_rewriter.registry import visits, wrappers
+from globalmode_rewriter.registry import visits
 
 
-@visits(cst.Name, when=())
-@visits(cst.Attribute, when=())
+@visits("Name", when=(), under_leader=True)
+@visits("Attribute", when=(), under_leader=True)
 def passed_function(node: cst.Name | cst.Attribute, module: Context) -> cst.BaseExpression:
     """`map(os.remove, paths)`, `partial(torch.save, state)`, `opener = gzip.open if zipped else open`."""
     if not _is_value(module.path):
         return node
+    wrappers = module.rules.wrappers
     known = module.resolve(module.path[-1]) & wrappers.keys()
     return module.wrap_value(node, wrappers[min(known)]) if known and not _is_wrapped(module) else node
 

@@ -1,16 +1,18 @@
 """Writing methods that are handed to a thread."""
 
-import libcst as cst
+from __future__ import annotations
 
+from globalmode_rewriter import cst
 from globalmode_rewriter.context import Context
-from globalmode_rewriter.registry import by_method, visits
+from globalmode_rewriter.registry import visits
 
 
-@visits(cst.Attribute, when=())
+@visits("Attribute", when=())
 def passed_method(node: cst.Attribute, module: Context) -> cst.BaseExpression:
     """`pool.submit(image.save, path)`, `Thread(target=model.save_pretrained, args=[folder])`."""
     arg, call = module.path[-2], module.path[-3]
-    if node.attr.value not in by_method or not (isinstance(arg, cst.Arg) and isinstance(call, cst.Call)):
+    is_known = node.attr.value in module.rules.by_method
+    if not is_known or not (isinstance(arg, cst.Arg) and isinstance(call, cst.Call)):
         return node
     if arg.keyword:
         is_handed_on = arg.keyword.value == "target" and "threading.Thread" in module.resolve(call.func)

@@ -1,7 +1,8 @@
 """Methods of `pathlib.Path` that change the disk."""
 
-import libcst as cst
+from __future__ import annotations
 
+from globalmode_rewriter import cst
 from globalmode_rewriter.context import Context
 from globalmode_rewriter.registry import rewrites_method
 from globalmode_rewriter.syntax import argument, code_of, may_write, text_of

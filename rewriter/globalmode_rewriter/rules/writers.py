@@ -1,7 +1,8 @@
 """Functions that write a file."""
 
-import libcst as cst
+from __future__ import annotations
 
+from globalmode_rewriter import cst
 from globalmode_rewriter.context import Context
 from globalmode_rewriter.registry import rewrites, within
 
