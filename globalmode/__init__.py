@@ -31,6 +31,8 @@ if TYPE_CHECKING:
     from globalmode.dtensor import from_dtensor as from_dtensor
     from globalmode.dtensor import to_dtensor as to_dtensor
     from globalmode.layouts import Placement as Placement
+    from globalmode.leader.session import start as start
+    from globalmode.leader.session import stop as stop
     from globalmode.rules.rule import Rule as Rule
 
 _HOMES = {
@@ -48,6 +50,8 @@ _HOMES = {
     "placement": "comm.startup",
     "rank": "comm.world",
     "register_rule": "custom_op",
+    "start": "leader.session",
+    "stop": "leader.session",
     "to_dtensor": "dtensor",
     "trace": "comm.tracing",
     "world_size": "comm.world",

@@ -38,6 +38,7 @@ def to_dtensor(tensor: torch.Tensor, device_mesh: DeviceMesh | None = None) -> D
         raise TypeError(
             f"to_dtensor() takes a DeviceMesh, not {device_mesh!r}. Leave it out to use the tensor's ranks."
         )
+    world.require_every_rank("to_dtensor")
     startup.start()
     with _torch.no_torch_function():
         if isinstance(tensor, GlobalTensor):
@@ -63,6 +64,7 @@ def from_dtensor(tensor: DTensor) -> GlobalTensor:
     """
     if not isinstance(tensor, DTensor):
         raise TypeError(f"from_dtensor() takes a DTensor, not a {type(tensor).__name__}. Try gm.to_global().")
+    world.require_every_rank("from_dtensor")
     startup.start()
     return _imported(tensor, compare=True)
 

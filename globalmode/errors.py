@@ -23,3 +23,7 @@ class RankLostError(GlobalModeError):
 
 class RankTimeoutError(GlobalModeError):
     """Another rank did not reach a collective within the time limit."""
+
+
+class Unsendable(Exception):
+    """A leader cannot give its followers an argument or an op, and so does the work another way."""

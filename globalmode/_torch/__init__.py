@@ -23,6 +23,8 @@ from globalmode._torch.backward import current_node as current_node
 from globalmode._torch.backward import grad_property as grad_property
 from globalmode._torch.backward import has_accumulation_hooks as has_accumulation_hooks
 from globalmode._torch.backward import in_backward as in_backward
+from globalmode._torch.backward import is_plain_backward as is_plain_backward
+from globalmode._torch.backward import keeps_graph as keeps_graph
 from globalmode._torch.backward import only_accumulates as only_accumulates
 from globalmode._torch.backward import saved_tensor_hooks as saved_tensor_hooks
 
@@ -191,6 +193,13 @@ def has_own_dispatch(tensor: torch.Tensor) -> bool:
 def version(tensor: torch.Tensor) -> int | None:
     """How often the tensor's memory was written, if torch counts."""
     return None if tensor.is_inference() else tensor._version
+
+
+def versions(tensors: Sequence[torch.Tensor]) -> list[int | None]:
+    try:
+        return [tensor._version for tensor in tensors]
+    except RuntimeError:
+        return list(map(version, tensors))
 
 
 def with_version_of(source: torch.Tensor, tensor: torch.Tensor) -> Any:
@@ -403,11 +412,9 @@ def unprofiled(start: Callable[..., Work], *args: Any) -> Work:
         torch._C._autograd._enable_record_function(True)
 
 
-def private_gloo(name: str, timeout: Any) -> Any:
-    """A gloo backend among all ranks that torch does not list, so `destroy_process_group` spares it."""
-    dist = torch.distributed
-    store = dist.PrefixStore(name, dist.distributed_c10d._get_default_store())
-    return torch._C._distributed_c10d.ProcessGroupGloo(store, dist.get_rank(), dist.get_world_size(), timeout)
+def private_gloo(store: Any, rank: int, size: int, timeout: Any) -> Any:
+    """A gloo backend that torch does not list, so `is_initialized` and `destroy_process_group` miss it."""
+    return torch._C._distributed_c10d.ProcessGroupGloo(store, rank, size, timeout)
 
 
 def extension_device_type() -> str:

@@ -8,6 +8,10 @@ import torch
 
 current_node: Callable[[], Any] = torch._C._current_autograd_node
 backward_pass_id = torch._C._current_graph_task_id
+keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
+
+follows_backward = False
+"""On a follower: whether the leader issued the present command in a backward pass."""
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -30,9 +34,13 @@ def only_accumulates(tensor: torch.Tensor) -> bool:
         tensor.is_leaf
         and not (tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
         and getattr(tensor, "grad_dtype", tensor.dtype) is tensor.dtype
-        and torch.autograd._is_checkpoint_valid()  # false under `grad()` and `backward(inputs=...)`
-        and not torch.is_grad_enabled()
+        and is_plain_backward()
     )
+
+
+def is_plain_backward() -> bool:
+    """False under `grad()`, `backward(inputs=...)` and `create_graph`."""
+    return torch.autograd._is_checkpoint_valid() and not torch.is_grad_enabled()
 
 
 grad_property: Any = torch._C.TensorBase.__dict__["grad"]
@@ -88,4 +96,4 @@ def backward_under(mode: AbstractContextManager[Any]) -> Iterator[None]:
 
 def in_backward() -> bool:
     """Whether this thread is running a backward pass; on a GPU that is a thread of torch's own."""
-    return torch._C._current_graph_task_id() != -1
+    return torch._C._current_graph_task_id() != -1 or follows_backward

@@ -3,6 +3,7 @@
 import dataclasses
 import importlib.util
 import operator
+import sys
 from collections import deque
 from collections.abc import Callable, Container, Hashable, Iterator, Sequence, Set
 from contextlib import contextmanager
@@ -209,9 +210,26 @@ def intercept_backends(mode_class: type, compile: Callable[..., Any]) -> None:
 
 def backend_name(backend: Any) -> str | None:
     """The name of one of torch's own backends."""
-    inner = _dynamo("eval_frame").innermost_backend(backend)
+    inner = without_debugging(backend)
     function = getattr(inner, "compiler_fn", inner)
     return "eager" if function is _dynamo("backends.debugging").eager else None
+
+
+def without_debugging(backend: Any) -> Any:
+    """The backend inside the wrapper that `torch.compile` puts around each one."""
+    return _dynamo("eval_frame").innermost_backend(backend)
+
+
+def inductor_config() -> bytes | None:
+    """Among much else, it says how random numbers are drawn."""
+    config = sys.modules.get("torch._inductor.config")
+    return None if config is None else config.save_config()
+
+
+def adopt_inductor_config(saved: bytes | None) -> None:
+    _dynamo("config")
+    if saved is not None:
+        importlib.import_module("torch._inductor.config").load_config(saved)
 
 
 def recompile_limit() -> int:

@@ -1,7 +1,10 @@
 """The private APIs behind CUDA's lazy start and NCCL."""
 
+import functools
 import inspect
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -68,3 +71,23 @@ def has_listed_communicator() -> bool:
 
 def abort_listed_groups() -> None:
     c10d._abort_process_group()
+
+
+@contextmanager
+def showing_one_device() -> Iterator[None]:
+    """Trainer and Lightning start a parallelism of their own if they count several GPUs."""
+
+    def at_most_one(count: Callable[[], int]) -> Callable[[], int]:
+        @functools.wraps(count)
+        def device_count() -> int:
+            is_torchs = sys._getframe(1).f_globals is vars(torch.cuda)  # It checks indices by the count.
+            return count() if is_torchs else min(count(), 1)
+
+        vars(device_count)["true_count"] = count
+        return device_count
+
+    with ExitStack() as stack:
+        for module in torch.cuda, torch.accelerator:
+            stack.callback(setattr, module, "device_count", module.device_count)
+            vars(module)["device_count"] = at_most_one(module.device_count)
+        yield

@@ -1,5 +1,6 @@
 """The private APIs behind `torch.library.custom_op`. A `definition` is what that function returns."""
 
+import inspect
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -154,3 +155,26 @@ class _Registered(torch.autograd.function._SingleLevelFunction):
     @staticmethod
     def jvp(ctx: Any, *_: Any) -> Any:
         return tuple(vars(ctx).pop("tangents_"))
+
+
+def is_definition(value: object) -> bool:
+    return type(value) is torch._library.custom_ops.CustomOpDef
+
+
+def definition_of(op: Any) -> Any:
+    """What `torch.library.custom_op` returned for this op, or None if it was defined another way."""
+    return torch._library.custom_ops.OPDEFS.get(op.name())
+
+
+def signature_of(definition: Any) -> tuple[str, list[str], list[str]]:
+    """The schema, the arguments that it writes to, and the names of its tags."""
+    op = definition._opoverload
+    mutated = [a.name for a in op._schema.arguments if a.alias_info is not None and a.alias_info.is_write]
+    return definition._schema, mutated, [tag.name for tag in op.tags]
+
+
+def kernels_of(definition: Any) -> dict[str | None, Any]:
+    """The function for each type of device as it was registered, and under None the one for all others."""
+    kernels = definition._backend_fns
+    given = {kind: inspect.getclosurevars(inspect.unwrap(kernels[kind])).nonlocals["fn"] for kind in kernels}
+    return {None: definition._init_fn} | given

@@ -17,12 +17,12 @@ from globalmode.sbp import broadcast, partial_sum, split
 class PendingSum:
     """The tensor holds the sum once `wait` returns, and must be left alone until then."""
 
-    def __init__(self, flat: torch.Tensor, doing: str | None = None) -> None:
+    def __init__(self, flat: torch.Tensor, doing: str | None = None, for_leader: bool = False) -> None:
         self._flat = self._carried = flat
         self._running = None
         if doing is not None:
             self._carried = moved(flat, transport.carries(flat.device.type, flat.device.type))
-            self._running = transport.AllReduce(doing, self._carried)
+            self._running = transport.AllReduce(doing, self._carried, for_leader)
 
     def wait(self) -> None:
         if self._running is None:
@@ -34,11 +34,12 @@ class PendingSum:
                 self._flat.copy_(self._carried)
 
 
-def start_sum(flat: torch.Tensor, layout: Layout) -> PendingSum:
+def start_sum(flat: torch.Tensor, layout: Layout, *, for_leader: bool = False) -> PendingSum:
     """Begin to add up a contiguous tensor, in place, over the partial axes of `layout`.
 
     Only the layout's placement and sbp matter. Every rank of the world calls this, and several sums may be
     under way while other collectives run. A sum over fewer than all ranks is done when this returns.
+    If it is `for_leader`, as a plain weight's gradient is under a leader, the other ranks may not get it.
     """
     terms = math.prod(n for n, entry in zip(layout.placement.shape, layout.sbp) if entry == partial_sum)
     with _torch.no_torch_function():
@@ -53,11 +54,14 @@ def start_sum(flat: torch.Tensor, layout: Layout) -> PendingSum:
             _sum_by_boxing(flat, layout)
             return PendingSum(flat)
         dtype = str(flat.dtype).removeprefix("torch.")
-        detail = f"{dtype}[{flat.numel()}] partial_sum -> broadcast on {layout.placement.type} (a bucket)"
-        pending = PendingSum(flat, f"all_reduce of {detail}")
-        # A ring sends every part but one, twice.
-        sent = 2 * (flat.numel() - balanced(flat.numel(), terms)[world.rank()]) * flat.element_size()
-        tracing.record_collective("all_reduce", detail, sent)
+        name, target = ("reduce", "the leader") if for_leader else ("all_reduce", "broadcast")
+        detail = f"{dtype}[{flat.numel()}] partial_sum -> {target} on {layout.placement.type} (a bucket)"
+        pending = PendingSum(flat, f"{name} of {detail}", for_leader)
+        if for_leader:
+            sent = flat.nbytes if world.rank() else 0
+        else:  # A ring sends every part but one, twice.
+            sent = 2 * (flat.numel() - balanced(flat.numel(), terms)[world.rank()]) * flat.element_size()
+        tracing.record_collective(name, detail, sent)
         return pending
 
 

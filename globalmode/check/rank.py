@@ -13,6 +13,7 @@ from typing import Any
 
 from globalmode.check import audit_hooks, syscalls
 from globalmode.check.journal import Journal
+from globalmode.launch import leader
 from globalmode.launch.job import Job
 from globalmode.launch.rank import main as rank_main
 
@@ -44,11 +45,14 @@ def _run(settings: dict[str, Any], job: Job) -> None:
         round_differently(settings["rounding"])
     os.chdir(settings["cwd"])
     os.environ["PWD"] = settings["cwd"]
-    if settings["is_reference"]:
+    is_reference = settings["ranks"] == 1
+    if job.is_led:
+        leader.start(job, settings["ranks"])
+    elif is_reference:
         # Libraries that find torchrun's variables would behave as they do not under python.
         for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
             del os.environ[name]
-    if settings["is_reference"] and job.device != "cpu":
+    if is_reference and job.device != "cpu":
         _run_untouched(job)
     else:
         rank_main.run_script(job)

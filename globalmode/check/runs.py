@@ -13,6 +13,7 @@ from globalmode.launch.job import Job
 from globalmode.launch.launcher import signals
 from globalmode.launch.launcher.supervise import launch
 from globalmode.launch.launcher.verdict import Outcome
+from globalmode.leader.processes import cores
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Runs:
             "cwd": str(sandbox.inside(self._folders[0])),
             "stdout": str(outputs.stdout),
             "probe": str(recording) if probe else None,
-            "is_reference": ranks == 1,
+            "ranks": ranks,
             "folders": list(map(str, self._folders)),
             "syscalls": self.sees_all_writes,
             "rounding": rounding,
@@ -54,7 +55,10 @@ class Runs:
             "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0").replace("random", "0"),
             "TMPDIR": str(self.work / "tmp"),
         }
-        job = replace(job, ranks=ranks, fuse=job.fuse and ranks > 1)
+        if job.is_led:  # The leader starts its followers.
+            threads = os.environ.get("OMP_NUM_THREADS", str(max(cores() // ranks, 1)))
+            env |= {"GLOBALMODE_VERIFY_COPIES": "1", "OMP_NUM_THREADS": threads}
+        job = replace(job, ranks=1 if job.is_led else ranks, fuse=job.fuse and ranks > 1)
         with rescue.standing_by(self.work, self._folders), ExitStack() as watching:
             try:
                 if self.sees_all_writes:

@@ -44,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if command is None:
         parser.error(f"name a command: {', '.join(COMMANDS)}")
     try:
-        return int(command.main(args))
+        outcome = command.main(args)
     except LaunchError as error:
         print(f"globalmode: {error}", file=sys.stderr)
         return 2
@@ -52,6 +52,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _die_of(signal.SIGINT)
     except Interrupted as interruption:
         return _die_of(interruption.signal)
+    return int(outcome() if callable(outcome) else outcome)  # A leader's script ends as Python ends it.
 
 
 def _die_of(number: int) -> int:

@@ -17,6 +17,7 @@ from globalmode.launch.job import LaunchError
 from globalmode.launch.launcher import signals
 from globalmode.launch.launcher.supervise import local_ranks
 from globalmode.launch.report.summary import plural, summarize
+from globalmode.launch.way import with_way
 
 MOST_SHOWN = 10
 
@@ -58,7 +59,7 @@ def _pattern(text: str) -> re.Pattern[str]:
 
 @signals.unwinding()
 def main(args: argparse.Namespace) -> int:
-    job = job_from(args)
+    job = with_way(job_from(args))
     if job.ranks == 1:
         raise LaunchError("check compares one process with several ranks, so -n 1 shows nothing. Use -n 2.")
     if args.keep and args.keep.exists() and not (args.keep.is_dir() and not any(args.keep.iterdir())):

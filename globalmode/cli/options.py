@@ -5,6 +5,11 @@ import math
 
 from globalmode.launch.job import Job, LaunchError
 
+_WAYS = {
+    "leader": "run the script once, with followers that share its work (the default for one-device scripts)",
+    "every-rank": "run the script on every rank, as torchrun does",
+}
+
 
 def count(text: str) -> int:
     if not (text.isdecimal() and int(text) > 0):
@@ -37,6 +42,9 @@ def add_job_arguments(parser: argparse.ArgumentParser) -> None:
         choices=["cpu", "cuda"],
         help="cpu: run on CPU ranks, even code that asks for CUDA; cuda: insist on GPUs",
     )
+    way = parser.add_mutually_exclusive_group()
+    for name, purpose in _WAYS.items():
+        way.add_argument(f"--{name}", dest="way", action="store_const", const=name, help=purpose)
     parser.add_argument("--fuse", action="store_true", help="use the fused kernels in diffusers models")
     parser.add_argument(
         "--timeout", type=seconds, metavar="S", help="give up when a rank has waited S seconds for another"
@@ -64,6 +72,7 @@ def job_from(args: argparse.Namespace) -> Job:
         device=args.device,
         fuse=args.fuse,
         timeout=args.timeout,
+        way=args.way,
     )
     job.require_target()
     return job

@@ -18,6 +18,11 @@ _visible_at_launch: str | None = None
 _own: int | None = None
 
 
+def count() -> int:
+    """How many GPUs there are, though a leader's script is shown one."""
+    return int(getattr(torch.cuda.device_count, "true_count", torch.cuda.device_count)())
+
+
 def assign(local_rank: int, local_size: int) -> None:
     """From when CUDA starts, "cuda" is this rank's GPU. Ranks share if there are too few."""
     global _local_rank, _local_size, _visible_at_launch
@@ -26,7 +31,13 @@ def assign(local_rank: int, local_size: int) -> None:
     if torch.cuda.is_initialized():
         own()
     else:
-        when_cuda_starts(lambda: torch.cuda.set_device(local_rank % torch.cuda.device_count()))
+        when_cuda_starts(lambda: torch.cuda.set_device(local_rank % count()))
+
+
+def release() -> None:
+    """This process is on its own again, and may change its GPU."""
+    global _local_rank, _own
+    _local_rank = _own = None
 
 
 def own() -> int:
@@ -36,17 +47,17 @@ def own() -> int:
         return torch.cuda.current_device()
     if _own is None:
         # GPU 0 is where a program that has not chosen ends up.
-        chosen = torch.cuda.current_device() or _local_rank % torch.cuda.device_count()
+        chosen = torch.cuda.current_device() or _local_rank % count()
         is_too_late = torch.cuda.memory_allocated(0) > torch.cuda.memory_allocated(chosen)
         _own = 0 if is_too_late else chosen
         torch.cuda.set_device(_own)
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         if is_too_late:
             warn_of_first_gpu()
-        elif visible != _visible_at_launch and 0 < torch.cuda.device_count() < _local_size:
+        elif visible != _visible_at_launch and 0 < count() < _local_size:
             warnings.warn(
                 f"the script set CUDA_VISIBLE_DEVICES={visible}, so {_local_size} ranks share "
-                f"{torch.cuda.device_count()} GPU(s), which is slow. Remove that line, or start fewer ranks.",
+                f"{count()} GPU(s), which is slow. Remove that line, or start fewer ranks.",
                 stacklevel=1,
             )
     return _own
@@ -63,7 +74,7 @@ def warn_of_first_gpu() -> None:
 
 def are_enough() -> bool:
     """Whether this machine has a GPU for each of its ranks."""
-    return _local_size <= torch.cuda.device_count()
+    return _local_size <= count()
 
 
 def is_capturing() -> bool:

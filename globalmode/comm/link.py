@@ -9,11 +9,12 @@ import contextlib
 import struct
 import threading
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple
 
 import torch
+from torch.distributed import Store
 
 from globalmode import _torch
 from globalmode.comm.source_lines import caller
@@ -22,7 +23,7 @@ from globalmode.errors import GlobalModeError, RankLostError, RankTimeoutError
 Message = tuple[int, torch.Tensor]
 """A peer, and the one-dimensional uint8 tensor that goes to it or is filled by it."""
 
-_ROUND_TAG, _TRANSFER_TAG = 0, 1
+_ROUND_TAG, _TRANSFER_TAG, SUM_TAG, COMMAND_TAG = range(4)
 _WIRE_HEADER = struct.Struct("<4q")  # The number of the round, then a Header.
 _LENGTH = struct.Struct("<q")
 
@@ -48,14 +49,21 @@ class _Mailbox:
 class Link:
     """Gloo among all ranks, for host memory; `nccl` is a group for GPUs where every rank has its own."""
 
-    def __init__(self, gloo: Any, timeout: float) -> None:
+    def __init__(self, gloo: Any, timeout: float, store: Store | None = None) -> None:
         self.gloo = gloo
+        self.store = store
+        """Where the ranks met. It outlives torch's default group."""
         self.nccl: Any = None
-        self.nccl_is_open = False
+        self.nccl_is_open = self.nccl_is_ruled_out = False
         self.rank: int = gloo.rank()
         self.size: int = gloo.size()
         self.timeout = timeout
-        self.thread = threading.get_ident()
+        self.thread: int | None = threading.get_ident()
+        """The thread that makes the collectives. Under a leader it is None, since any may."""
+        self.before_waiting: Callable[[], None] = lambda: None
+        """A leader sends the commands that it has held back, which its followers need to catch up."""
+        self.after_raising: Callable[[], object] = lambda: None
+        """A leader calls its followers to a round, to which they might not come for long."""
         self.peers = [(self.rank + step) % self.size for step in range(1, self.size)]
         self.room = max(2048, min(64 << 10, (4 << 20) // self.size))
         """The longest body of a round's message, in bytes."""
@@ -81,6 +89,7 @@ class Link:
                 "from two threads at once. The ranks are out of step: start the program again."
             )
             raise self.broken
+        self.before_waiting()
         self._round += 1
         self.is_in_round = True
         for peer, outbox in self._outboxes.items():
@@ -170,20 +179,14 @@ class Link:
                     works.append((peer, start([data], peer, _TRANSFER_TAG)))
                 except RuntimeError:
                     raise self.lost([peer]) from None
-        deadline = time.monotonic() + self.timeout
         for peer, work in works:
-            if not self._finished(work, deadline):
-                if time.monotonic() >= deadline:
-                    raise self._stalled([peer], "stopped in the middle of a transfer")
-                raise self.lost([peer])
+            self.wait(work, [peer], "stopped in the middle of a transfer")
 
-    def wait(self, work: _torch.Work) -> None:
-        """Wait for one of gloo's own collectives, which does not say which peer failed it."""
+    def wait(self, work: _torch.Work, peers: Sequence[int], stall: str) -> None:
+        """Wait for work of gloo's with these peers. Its own collectives do not say which peer failed them."""
         deadline = time.monotonic() + self.timeout
         if not self._finished(work, deadline):
-            if time.monotonic() >= deadline:
-                raise self._stalled([], "stopped in the middle of a sum")
-            raise self.lost([])
+            raise self._stalled(peers, stall) if time.monotonic() >= deadline else self.lost(peers)
 
     # Failures
 

@@ -1,6 +1,9 @@
 """NCCL among all ranks, set up by the first collective that has a use for it."""
 
+import shutil
 import socket
+import tempfile
+import weakref
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
@@ -20,22 +23,29 @@ STAGING_BYTES = 64 << 20
 """The GPU memory through which host memory passes."""
 _BYTES_TO_CONNECT = 1 << 30  # NCCL allocates its buffers outside torch's cache.
 
-_is_ruled_out = False
-
 
 def is_usable(link: Link) -> bool:
     """Whether every rank has NCCL and a GPU of its own. The first call is a collective."""
-    global _is_ruled_out
-    if link.nccl is None and not _is_ruled_out:
+    if link.nccl is None and not link.nccl_is_ruled_out:
         everyone = objects.all_gather_object((_identity(), gpus.are_enough()))
         identities = [identity for identity, _ in everyone]
-        _is_ruled_out = None in identities or len(set(identities)) < link.size
-        if not _is_ruled_out:
+        link.nccl_is_ruled_out = None in identities or len(set(identities)) < link.size
+        if not link.nccl_is_ruled_out:
             timeout = timedelta(seconds=max(link.timeout, startup.SHORTEST_START_TIMEOUT))
-            link.nccl = private_nccl("globalmode-nccl", startup.store(), link.rank, link.size, timeout)
+            link.nccl = private_nccl("globalmode-nccl", _store(link), link.rank, link.size, timeout)
         elif link.rank == 0 and None not in identities and all(are_enough for _, are_enough in everyone):
             gpus.warn_of_first_gpu()  # The launcher hides what other ranks say.
     return link.nccl is not None
+
+
+def _store(link: Link) -> dist.Store:
+    """Ranks that a leader started have none, so that a killed run on CPUs leaves no file behind."""
+    if link.store is None:
+        folder = None if link.rank else tempfile.mkdtemp(prefix="globalmode-")
+        if folder is not None:
+            weakref.finalize(link, shutil.rmtree, folder, ignore_errors=True)
+        link.store = dist.FileStore(f"{objects.broadcast_object(folder)}/store", -1)
+    return link.store
 
 
 def _identity() -> tuple[str, str] | None:
@@ -67,10 +77,10 @@ def transfer(link: Link, sends: Sequence[Message], receives: Sequence[Message]) 
             send_and_receive(link.nccl, sends, receives)
 
 
-def all_reduce(link: Link, tensor: torch.Tensor) -> dist.Work:
+def add_up(link: Link, tensor: torch.Tensor, for_leader: bool) -> dist.Work:
     _connect(link)
     with torch.cuda.device_of(tensor):
-        work: dist.Work = link.nccl.allreduce([tensor])
+        work: dist.Work = link.nccl.reduce(tensor, 0) if for_leader else link.nccl.allreduce([tensor])
     return work
 
 
@@ -79,7 +89,7 @@ def relay(link: Link, sends: Sequence[Message], receives: Sequence[Message]) -> 
 
     Gloo's sockets are several times slower than an upload, NCCL and a download together.
     """
-    if _is_ruled_out:
+    if link.nccl_is_ruled_out:
         return False
     staging = _staging(link)
     if not all(objects.all_gather_object(staging is not None)) or not is_usable(link):

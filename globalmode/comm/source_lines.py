@@ -4,6 +4,7 @@ import importlib.util
 import os
 import sys
 import sysconfig
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
@@ -39,24 +40,29 @@ def is_machinery(file: str) -> bool:
 
 
 _source_line = lru_cache(maxsize=4096)(SourceLine)  # A lookup is quicker than making one.
-_pinned: SourceLine | None = None
+
+
+class _Thread(threading.local):
+    pinned: SourceLine | None = None
+
+
+thread = _Thread()
 
 
 @contextmanager
 def pinned(line: SourceLine | None = None) -> Iterator[None]:
     """Keep a line, or the present caller, while generated code runs, whose lines differ between ranks."""
-    global _pinned
-    outer, _pinned = _pinned, line or caller()
+    outer, thread.pinned = thread.pinned, line or caller()
     try:
         yield
     finally:
-        _pinned = outer
+        thread.pinned = outer
 
 
 def caller() -> SourceLine:
     """The innermost line that is not machinery. It may lie in a library, such as diffusers."""
-    if _pinned is not None:
-        return _pinned
+    if thread.pinned is not None:
+        return thread.pinned
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         file = frame.f_code.co_filename

@@ -26,9 +26,9 @@ from globalmode.errors import GlobalModeError, PlacementError
 from globalmode.layouts import Placement
 
 _DEFAULT_TIMEOUT = 1800.0
+LONGEST_TIMEOUT = 1e6  # Gloo's sockets count milliseconds in 32 bits.
 SHORTEST_START_TIMEOUT = 60.0  # Ranks finish importing at different times, whatever a collective may take.
 
-_store: dist.Store | None = None
 _has_one_random_state = _owns_default_group = _has_failed = False
 
 
@@ -38,7 +38,7 @@ def start() -> None:
     Every rank must call it, and later calls do nothing. A group that the user started is reused.
     """
     global _has_one_random_state
-    if _has_one_random_state or world_size() == 1 or in_worker():
+    if _has_one_random_state or world.is_led or world_size() == 1 or in_worker():
         return
     connect()
     link = world.link()
@@ -55,10 +55,9 @@ def start() -> None:
 
 def connect() -> None:
     """The part of `start` that a program which manages its own ranks does not notice."""
-    global _store
     if world.started() is not None or world_size() == 1 or in_worker():
         return
-    timeout = _timeout()
+    timeout = configured_timeout()
     patience = timedelta(seconds=max(timeout, SHORTEST_START_TIMEOUT))
     neighbours = world_size() if os.environ.get("GLOBALMODE_STORE") else world.variable("LOCAL_WORLD_SIZE", 1)
     with _torch.no_torch_function():
@@ -67,15 +66,18 @@ def connect() -> None:
         try:
             if not dist.is_initialized():
                 _start_group(neighbours, patience)
-            with _patient_threads():
-                world.set_link(Link(_torch.private_gloo("globalmode", patience), timeout))
+            store = torch_cuda.default_store()
+            with patient_threads():
+                gloo = _torch.private_gloo(
+                    dist.PrefixStore("globalmode", store), rank(), world_size(), patience
+                )
+            world.set_link(Link(gloo, timeout, store))
         except (RuntimeError, ValueError) as error:
             raise GlobalModeError(
                 f"rank {rank()} of {world_size()} could not connect to the others at {caller()}: {error}\n"
                 "Every rank must get this far. Start the program with `globalmode run` or torchrun; "
                 "to run it in one process, unset RANK and WORLD_SIZE."
             ) from error
-        _store = torch_cuda.default_store()
         agreement.reset()
         atexit.register(_stop)
         atexit.register(agreement.check_at_exit)
@@ -88,12 +90,6 @@ def start_lone_group() -> None:
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     _owns_default_group = True
     atexit.register(_stop)
-
-
-def store() -> dist.Store:
-    """Where the ranks met. It outlives torch's default group."""
-    assert _store is not None
-    return _store
 
 
 def mark_failed() -> None:
@@ -126,7 +122,7 @@ def placement(type: str, ranks: Any = None) -> Placement:
     return result
 
 
-def _timeout() -> float:
+def configured_timeout() -> float:
     text = os.environ.get("GLOBALMODE_TIMEOUT")
     try:
         seconds = float(text or _DEFAULT_TIMEOUT)
@@ -134,7 +130,7 @@ def _timeout() -> float:
         seconds = math.nan
     if not seconds > 0:
         raise GlobalModeError(f"GLOBALMODE_TIMEOUT={text!r} is not a time. Give seconds, such as 600.")
-    return min(seconds, 1e6)  # Gloo counts milliseconds in 32 bits.
+    return min(seconds, LONGEST_TIMEOUT)
 
 
 def _start_group(neighbours: int, timeout: timedelta) -> None:
@@ -160,7 +156,7 @@ def _start_group(neighbours: int, timeout: timedelta) -> None:
 
 
 @contextmanager
-def _patient_threads() -> Iterator[None]:
+def patient_threads() -> Iterator[None]:
     """Threads started in here do not push a running thread off its core when they wake.
 
     Gloo's socket thread spins on a lock that a sender holds. Where ranks fill all cores it would displace
@@ -185,7 +181,7 @@ def _keep_to_loopback() -> None:
 
 def _stop() -> None:
     """Destroying an NCCL communicator waits for all ranks, so it is aborted unless all have ended well."""
-    if world.is_child:
+    if world.is_child or world.is_led:
         return
     link = world.started()
     own = None if link is None else link.nccl

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from globalmode.comm import agreement, nccl, startup
-from globalmode.comm.link import Message
+from globalmode.comm.link import SUM_TAG, Message
 from globalmode.comm.source_lines import caller
 from globalmode.errors import RankMismatchError
 
@@ -65,11 +65,15 @@ def _by_length(parcels: Parcels, room: int) -> tuple[Parcels, list[Message]]:
 
 
 class AllReduce:
-    """A sum over all ranks, in place, that the backend runs in the background."""
+    """A sum over all ranks, in place, that the backend runs in the background.
 
-    def __init__(self, doing: str, tensor: torch.Tensor) -> None:
+    If it is `for_leader`, only the first rank gets the sum.
+    """
+
+    def __init__(self, doing: str, tensor: torch.Tensor, for_leader: bool = False) -> None:
         self._link = startup.link()
-        self._tensor = tensor
+        self._tensor, self._for_leader = tensor, for_leader
+        self._term: torch.Tensor | None = None
         self._stream = torch.cuda.current_stream(tensor.device) if tensor.is_cuda else None
         self._work: dist.Work | None = None
         # A fast rank goes on with its backward pass, and starts the sum at its next collective or wait().
@@ -78,11 +82,19 @@ class AllReduce:
     def _launch(self) -> None:
         with nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
             if self._tensor.is_cuda:
-                self._work = nccl.all_reduce(self._link, self._tensor)
-            else:
+                self._work = nccl.add_up(self._link, self._tensor, self._for_leader)
+            elif not self._for_leader:
                 self._work = self._link.gloo.allreduce([self._tensor])
+            elif self._link.size > 2:
+                self._work = self._link.gloo.reduce(self._tensor, 0)
+            elif self._link.rank:  # Between two ranks, gloo's `reduce` takes half as long again.
+                self._work = self._link.gloo.send([self._tensor], 0, SUM_TAG)
+            else:
+                self._term = torch.empty_like(self._tensor)
+                self._work = self._link.gloo.recv([self._term], 1, SUM_TAG)
 
     def wait(self) -> None:
+        self._link.before_waiting()
         if self._work is None:
             startup.link()
             agreement.settle()
@@ -91,4 +103,6 @@ class AllReduce:
         if self._tensor.is_cuda:
             self._work.wait()
         else:
-            self._link.wait(self._work)
+            self._link.wait(self._work, [], "stopped in the middle of a sum")
+        if self._term is not None:
+            self._tensor.add_(self._term)

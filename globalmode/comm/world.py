@@ -17,9 +17,13 @@ from globalmode.forks import register_at_fork
 
 _RANK_PID = "GLOBALMODE_RANK_PID"
 
+LOST_ROWS = "uses a tensor whose rows were on ranks that have ended. Compute it again."
+
 _link: Link | None = None
 is_child = os.environ.get(_RANK_PID) == str(os.getppid())
 """Whether a connected rank started this process."""
+is_led = False
+"""Whether the first rank alone runs the program, and the others follow its commands."""
 
 
 def rank() -> int:
@@ -51,23 +55,39 @@ def set_link(link: Link) -> None:
     global _link
     _link = link
     os.environ[_RANK_PID] = str(os.getpid())
-    register_at_fork(after_in_child=_become_child)
+
+
+def set_led_link(link: Link | None) -> None:
+    """This process is a leader or a follower from now on or, with None, on its own again."""
+    global _link, is_led, is_child
+    _link, is_led, is_child = link, link is not None, False
+    os.environ.pop(_RANK_PID, None)
 
 
 def link() -> Link:
     """The connections, for a collective that is about to begin. The ranks must have started."""
+    if _link is None and not is_child:
+        raise GlobalModeError(f"{caller()} {LOST_ROWS}")
     if _link is None or is_child:
         raise GlobalModeError(
             f"{caller()} needs data from other ranks, but runs in a worker process, which cannot reach them. "
             "Give the DataLoader or pool whole tensors (gm.gather(x) before it starts), or use num_workers=0."
         )
-    if threading.get_ident() != _link.thread and not _in_autograd_thread():
+    if not is_led and threading.get_ident() != _link.thread and not _in_autograd_thread():
         raise GlobalModeError(
             f"{caller()} needs data from other ranks, but runs in a second thread "
             f"({threading.current_thread().name}), where ranks would reach their collectives in any order. "
             "Call gm.gather(x) in the main thread and hand the result to this one."
         )
     return _link
+
+
+def require_every_rank(function: str) -> None:
+    if is_led:
+        raise GlobalModeError(
+            f"{function}() at {caller()} needs every rank to call it, but only the leader runs the script. "
+            "Make the whole tensor and use gm.to_global(), or start with `globalmode run --every-rank`."
+        )
 
 
 def started() -> Link | None:
@@ -126,7 +146,10 @@ def variable(name: str, default: int) -> int:
 
 def _become_child() -> None:
     global is_child
-    is_child = True
+    is_child = is_child or _link is not None
+
+
+register_at_fork(after_in_child=_become_child)
 
 
 def _in_autograd_thread() -> bool:

@@ -103,7 +103,7 @@ class Evaluator(fx.Interpreter):
             statistics = [tensor.clone() for tensor in args[3:5]]
             return *aten.native_batch_norm.default(*args[:3], *statistics, *args[5:]), *statistics
         # On pieces this becomes an exponential draw, which a backend would make with its own generator.
-        if target is aten.multinomial.default:
+        if target is aten.multinomial.default and self.chain is not None:
             return run_whole(target, args, kwargs)
         if self.chain is None:
             return target(*args, **kwargs)

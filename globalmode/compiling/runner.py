@@ -3,6 +3,7 @@
 import warnings
 import zlib
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -12,11 +13,12 @@ from globalmode import _torch
 from globalmode._torch import compiler
 from globalmode.comm import agreement, source_lines, tracing
 from globalmode.comm.agreement import checksums
-from globalmode.compiling import boxing_op
+from globalmode.compiling import boxing_op, portable
 from globalmode.compiling.lowering import Evaluator, Lowered, Output, lower, report
 from globalmode.dispatch import GlobalTensor
 from globalmode.engine import commands, value_checks
 from globalmode.engine.plain_tensors import compare_draw, compare_once
+from globalmode.errors import Unsendable
 from globalmode.mode.block import Block
 from globalmode.tensor import strides
 from globalmode.tensor.metadata import spec_of, stamp_of
@@ -38,9 +40,28 @@ class Piecewise:
         self.programs: dict[tuple[Any, ...], Program] = {}
 
     def __call__(self, args: list[Any]) -> list[Any]:
-        return commands.replay(self._lower_and_run, args)
+        try:
+            return commands.replay(_run_graph, self, args)
+        except Unsendable:
+            warnings.warn(
+                "torch.compile: a graph runs op by op, because followers cannot be given its backend or one "
+                "of its ops.",
+                stacklevel=2,
+            )
+        with _torch.no_torch_function(), compiler.no_autocast(), torch.no_grad():
+            return list(Evaluator(self.graph, self.block).run(*args, enable_io_processing=False))
 
-    def _lower_and_run(self, args: list[Any]) -> list[Any]:
+    @cached_property
+    def custom_ops(self) -> list[tuple[Any, bool]]:
+        targets = {node.target for node in self.graph.graph.nodes if _torch.is_op(node.target)}
+        return [(op, False) for op in targets if op.namespace not in ("aten", "prims")]
+
+    def for_followers(self) -> tuple[Any, ...]:
+        backend = compiler.without_debugging(self.backend)
+        steps, config = portable.steps_of(self.graph), compiler.inductor_config()
+        return _on_follower, steps, backend, config, self.block, self.is_backward
+
+    def lower_and_run(self, args: list[Any]) -> list[Any]:
         with _torch.no_torch_function(), compiler.no_autocast(), torch.no_grad(), source_lines.pinned():
             # As bases, views from anywhere in their memory are served by one graph.
             inputs = [as_base(value) if type(value) is GlobalTensor else value for value in args]
@@ -103,6 +124,17 @@ class Piecewise:
             is_plain = isinstance(value, Tensor) and type(value) is not GlobalTensor
             if is_plain and getattr(value.untyped_storage(), MARK, None) is not True:
                 compare_once(value)
+
+
+def _run_graph(piecewise: Piecewise, args: list[Any]) -> list[Any]:
+    return piecewise.lower_and_run(args)
+
+
+def _on_follower(
+    steps: list[portable.Step], backend: Any, config: bytes | None, block: Block, is_backward: bool
+) -> Piecewise:
+    compiler.adopt_inductor_config(config)
+    return Piecewise(portable.graph_of(steps), backend, block, is_backward)
 
 
 def summary(error: Exception) -> str:

@@ -32,6 +32,7 @@ def from_local(piece: torch.Tensor | None, placement: Placement, sbp: object) ->
 
     Along a broadcast axis the pieces must be equal. What a rank outside the placement passes is ignored.
     """
+    world.require_every_rank("from_local")
     with naming("from_local"), _torch.no_torch_function():
         entries = sbp_tuple(sbp, checked(placement))
         startup.start()

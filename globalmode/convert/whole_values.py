@@ -79,7 +79,7 @@ class _Target(NamedTuple):
 
     @property
     def first(self) -> int:
-        return 0 if self.placement is None else self.placement.flat[0]
+        return 0 if self.placement is None or world.is_led else self.placement.flat[0]
 
     def entries(self, placement: Placement, ndim: int, must_fit: bool) -> tuple[Sbp, ...]:
         given = (broadcast,) * placement.ndim if self.sbp is None else sbp_tuple(self.sbp, placement)
@@ -159,7 +159,7 @@ def _agree(items: list[_Item], target: _Target) -> _Survey:
     survey.aliases.extend(aliases.find(may_alias))
     contents = {" = ".join(item.names): item.kind for item in items}
     own = f"placement={target.placement}, sbp={_spelled(target.sbp)}", contents
-    if any(item.kind != "global" for item in items):
+    if not world.is_led and any(item.kind != "global" for item in items):
         answers = commands.exchange((*own, survey if world.rank() == target.first else None))
     else:
         answers = [(*own, survey)]

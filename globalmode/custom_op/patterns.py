@@ -15,6 +15,9 @@ from globalmode.rules.table import RuleFunction, rule_for
 
 RuleLike: TypeAlias = str | Rule | RuleFunction
 
+GIVEN_RULES: set[Op] = set()
+"""The ops whose rules came through here. A leader's followers do not have them from the start."""
+
 
 def register_rule(op: Any, rule: RuleLike) -> None:
     """Say how an existing op may be split.
@@ -58,6 +61,7 @@ def install(
     check_counts(rule, op, host_inputs, label)
     signature = schema(op)
     names = [argument.name for argument in signature.arguments]
+    GIVEN_RULES.add(op)
     if not is_new:
         forget_decisions()
 

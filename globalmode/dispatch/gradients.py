@@ -58,6 +58,10 @@ def _gradient_spec(
     return spec, is_everywhere and unpartial(grad.layout) == spec.layout
 
 
+forget_specs = _gradient_spec.cache_clear
+"""For when the number of ranks changes."""
+
+
 def accumulate(op: Op, args: Args, leaf: Tensor) -> Any:
     """Carry out one of the `STORING_OPS` for `leaf`, or return NotImplemented if it needs no care."""
     gradient_guards.finish_for(leaf)  # it has a sum under way from an outer pass, or from one that failed

@@ -20,6 +20,9 @@ from globalmode.engine import commands
 from globalmode.engine.commands import Access
 from globalmode.tensor.global_tensor import GlobalTensor
 
+on_dlpack: list[Callable[[torch.Tensor], None]] = []
+"""Told of each plain tensor that `to_dlpack` hands out."""
+
 _is_applied = False
 _of_higher_layers: list[Callable[[], None]] = []
 
@@ -63,9 +66,11 @@ def _set_data(tensor: torch.Tensor, value: torch.Tensor) -> None:
 @wraps(raw.TO_DLPACK)
 def to_dlpack(data: Any, *args: Any, **kwargs: Any) -> Any:
     with _torch.no_torch_function():
-        return raw.TO_DLPACK(
-            commands.read(data, Access.MEMORY) if isinstance(data, GlobalTensor) else data, *args, **kwargs
-        )
+        plain = commands.read(data, Access.MEMORY) if isinstance(data, GlobalTensor) else data
+        capsule = raw.TO_DLPACK(plain, *args, **kwargs)
+    for listener in on_dlpack:
+        listener(plain)
+    return capsule
 
 
 def _with_whole_values(save: Callable[..., Any]) -> Callable[..., Any]:

@@ -12,6 +12,8 @@ from globalmode.boxing import PendingSum, start_sum
 from globalmode.boxing.memory import with_huge_pages
 from globalmode.comm import agreement, world
 from globalmode.errors import GlobalModeError
+from globalmode.layouts import Placement
+from globalmode.sbp import Sbp
 from globalmode.tensor.global_tensor import GlobalTensor
 from globalmode.tensor.half_terms import HALVES, unrounded_terms
 from globalmode.tensor.metadata import spec_of
@@ -28,8 +30,8 @@ _OURS = "_globalmode_bucket"  # marks the storage of a bucket
 class _Bucket:
     """Flat memory that gradients are copied into as they come, and that is summed in one collective."""
 
-    def __init__(self, spec: TensorSpec, elements: int) -> None:
-        self.layout = spec.layout
+    def __init__(self, spec: TensorSpec, elements: int, for_leader: bool) -> None:
+        self.layout, self.for_leader = spec.layout, for_leader
         self.flat = new_bucket(elements, summed_as(spec.dtype), spec.device)
         self.used = 0
         self.deliveries: list[tuple[Tensor, Tensor]] = []  # each a gradient, and the slot to add to it
@@ -80,22 +82,33 @@ class PendingGradient(NamedTuple):
     """Whether the collective writes straight into it. Until then, nothing else may be added to it."""
 
 
+class _Key(NamedTuple):
+    """What the gradients in one bucket have in common."""
+
+    placement: Placement
+    sbp: tuple[Sbp, ...]
+    dtype: torch.dtype
+    is_alone: bool
+    for_leader: bool
+
+
 class _Buckets:
     def __init__(self) -> None:
-        self._open: dict[object, _Bucket] = {}
+        self._open: dict[_Key, _Bucket] = {}
         self._started: list[_Bucket] = []
         self._written: list[GlobalTensor] = []
         self._watches = ExitStack()
         self._errors_shared = 0
 
-    def start(self, grad: GlobalTensor, spec: TensorSpec) -> PendingGradient:
+    def start(self, grad: GlobalTensor, spec: TensorSpec, is_global: bool) -> PendingGradient:
         """Memory, laid out as `spec`, that will hold the sum of `grad`."""
-        bucket, slot = self._enter(grad, spec)
+        key = _key(spec, grad, is_global)
+        bucket, slot = self._enter(key, grad, spec)
         is_in_bucket = spec.nbytes >= _SMALL_BYTES and slot.dtype == spec.dtype
         result = slot if is_in_bucket else spec.empty().fill_(-0.0)
         if not is_in_bucket:
             bucket.deliveries.append((result, slot))
-        self._start_if_full(spec, grad)
+        self._start_if_full(key)
         return PendingGradient(result, is_in_bucket)
 
     def add(
@@ -105,12 +118,13 @@ class _Buckets:
         if not _can_guard(held, spec):
             return None
         piece = piece_of(held) if isinstance(held, GlobalTensor) else held.detach()
-        bucket, slot = self._enter(grad, spec)
+        key = _key(spec, grad, isinstance(held, GlobalTensor))
+        bucket, slot = self._enter(key, grad, spec)
         bucket.deliveries.append((piece.fill_(-0.0) if overwrite else piece, slot))
         if isinstance(held, GlobalTensor):
             self._watches.enter_context(before_use(held, self.finish))
             self._written.append(held)
-        self._start_if_full(spec, grad)
+        self._start_if_full(key)
         return PendingGradient(held, is_in_bucket=False)
 
     def finish(self) -> None:
@@ -135,27 +149,26 @@ class _Buckets:
             for tensor in written:
                 mark_written(tensor)
 
-    def _enter(self, grad: GlobalTensor, spec: TensorSpec) -> tuple[_Bucket, Tensor]:
+    def _enter(self, key: _Key, grad: GlobalTensor, spec: TensorSpec) -> tuple[_Bucket, Tensor]:
         """Copy this rank's term into a bucket."""
         if self._errors_shared != agreement.errors_shared():
             self.finish()
             self._errors_shared = agreement.errors_shared()
-        key = _key(spec, grad)
         slot = self._open[key].take(spec) if key in self._open else None
         if slot is None:
             self._start(key)
-            size = spec.shape.numel() if _is_alone(spec) else BUCKET_BYTES // summed_as(spec.dtype).itemsize
-            self._open[key] = _Bucket(spec_of(grad), size)
+            size = spec.shape.numel() if key.is_alone else BUCKET_BYTES // summed_as(spec.dtype).itemsize
+            self._open[key] = _Bucket(spec_of(grad), size, key.for_leader)
             slot = self._open[key].take(spec)
             assert slot is not None
         terms = unrounded_terms(grad)
         return self._open[key], slot.copy_(piece_of(grad) if terms is None else terms)
 
-    def _start_if_full(self, spec: TensorSpec, grad: GlobalTensor) -> None:
-        if _is_alone(spec):
-            self._start(_key(spec, grad))
+    def _start_if_full(self, key: _Key) -> None:
+        if key.is_alone:
+            self._start(key)
 
-    def _start(self, key: object) -> None:
+    def _start(self, key: _Key) -> None:
         if (bucket := self._open.pop(key, None)) is not None:
             self._started.append(bucket)
             _launch(bucket)
@@ -177,17 +190,13 @@ def is_own_memory(held: Tensor) -> bool:
 
 
 def _launch(bucket: _Bucket) -> None:
-    bucket.sum = start_sum(bucket.flat[: bucket.used], bucket.layout)
+    bucket.sum = start_sum(bucket.flat[: bucket.used], bucket.layout, for_leader=bucket.for_leader)
 
 
-def _is_alone(spec: TensorSpec) -> bool:
-    return spec.nbytes >= _OWN_BUCKET_BYTES
-
-
-def _key(spec: TensorSpec, grad: GlobalTensor) -> object:
-    """What the gradients in one bucket have in common."""
+def _key(spec: TensorSpec, grad: GlobalTensor, is_global: bool) -> _Key:
     term = spec_of(grad)
-    return term.layout.placement, term.layout.sbp, term.dtype, _is_alone(spec)
+    is_alone, for_leader = spec.nbytes >= _OWN_BUCKET_BYTES, world.is_led and not is_global
+    return _Key(term.layout.placement, term.layout.sbp, term.dtype, is_alone, for_leader)
 
 
 buckets = _Buckets()

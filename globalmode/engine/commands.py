@@ -15,6 +15,7 @@ needs a rule or a decomposition, not a command.
 """
 
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import Enum, auto
@@ -67,9 +68,22 @@ class Command(NamedTuple):
     def run(self) -> Any:
         return self.function(*self.args, **self.kwargs)
 
+    def run_unless_declined(self, on_accept: Callable[[], None]) -> Any:
+        """Run a `call_function`, and call back before it does any work, unless it declines."""
+        _thread.on_accept = on_accept
+        try:
+            return self.function(*self.args)
+        finally:
+            _thread.on_accept = None
+
 
 class _Thread(threading.local):
     is_in_command = False
+    on_accept: Callable[[], None] | None = None
+    led = 0  # how many commands it has sent to followers
+
+    def __init__(self) -> None:
+        self.postponed: deque[Callable[[], object]] = deque()
 
 
 _thread = _Thread()
@@ -93,6 +107,16 @@ def _hand_over(command: Command) -> Any:
         return (_interceptor or Command.run)(command)  # another thread may just have removed it
     finally:
         _thread.is_in_command = False
+        while _thread.postponed:
+            _thread.postponed.popleft()()
+
+
+def between_commands(callback: Callable[[], object]) -> None:
+    """Call back now or, if this thread is in an intercepted command, as soon as that is over."""
+    if _thread.is_in_command:
+        _thread.postponed.append(callback)
+    else:
+        callback()
 
 
 @contextmanager
@@ -146,8 +170,9 @@ def call_function(func: Any, args: Args, kwargs: Kwargs) -> Any:
     if call.uncompared:
         if func not in BACKWARD and any(map(is_foreign, call.uncompared)):
             return Declined.HAS_SUBCLASS
-        plain_tensors.compare_operands(call.uncompared, traits, args, kwargs)
-    if call.numbers:
+        if not world.is_led:  # Its plain tensors all come from one rank.
+            plain_tensors.compare_operands(call.uncompared, traits, args, kwargs)
+    if call.numbers and not world.is_led:
         agreement.note(f"{traits.name}() with {call.numbers}")
     known = KNOWN_CALLS.get(call.key)
     if known is None:
@@ -157,6 +182,9 @@ def call_function(func: Any, args: Args, kwargs: Kwargs) -> Any:
 
     if not known.is_for_fast_path or (known.minds_grad and any_requires_grad(*call.tensors)):
         return _NEEDS_DISPATCH
+    if _interceptor is not None and (on_accept := _thread.on_accept) is not None:
+        _thread.on_accept = None
+        on_accept()
     # A dispatch mode, such as a FLOP counter, has to see whole ops.
     if known.shortcut is None or op_log.current.log is not None or count_dispatch_modes():
         return fast_path.run_op_by_op(known, func, call, args, kwargs)
@@ -300,7 +328,7 @@ def sum_gradient(
     with no_torch_function():
         if into is not None:
             return buckets.add(grad, spec, into, overwrite)
-        pending = buckets.start(grad, spec)
+        pending = buckets.start(grad, spec, is_global)
         return pending._replace(tensor=wrapping.wrap(pending.tensor, spec)) if is_global else pending
 
 
@@ -346,7 +374,11 @@ def report(*, fallback: str | None = None, flops: int = 0) -> None:
 
 def digest() -> int:
     """It changes with each command that all ranks have to issue together."""
-    return agreement.stamp()
+    return _thread.led if world.is_led else agreement.stamp()
+
+
+def count_as_led() -> None:
+    _thread.led += 1
 
 
 def is_traced() -> bool:

@@ -35,6 +35,8 @@ class Ending:
     shared_error: str = ""
     """The error\'s type and text, if it came from one rank\'s rows and so was raised on all ranks."""
     tally: dict[str, Any] = field(default_factory=dict)
+    followers: list[dict[str, Any]] = field(default_factory=list)
+    """Their tallies."""
 
 
 class RankFiles:

@@ -5,10 +5,12 @@ import importlib.util
 import os
 import sys
 from dataclasses import dataclass, field
+from typing import Literal
 from urllib.parse import urlsplit
 
+from globalmode.leader.processes import default_ranks
+
 DEFAULT_PORT = 29400
-MOST_DEFAULT_CPU_RANKS = 4  # each rank holds a copy of the model, and threads use the other cores
 
 
 class LaunchError(Exception):
@@ -66,6 +68,9 @@ class Job:
     timeout: float | None = None
     all_output: bool = False
     cluster: Cluster = Cluster()
+    way: Literal["leader", "every-rank"] | None = None
+    """As a flag has asked."""
+    is_led: bool = False
 
     @property
     def words(self) -> list[str]:
@@ -101,15 +106,4 @@ class Job:
             )
         if self.ranks is not None:
             return self.ranks
-        return gpus if gpus and self.device != "cpu" else min(cores(), MOST_DEFAULT_CPU_RANKS)
-
-
-def cores() -> int:
-    """The cores that this process may use, within its container's quota."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    try:
-        with open("/sys/fs/cgroup/cpu.max") as file:
-            quota, period = map(int, file.read().split())
-    except (OSError, ValueError):
-        return allowed
-    return max(1, min(allowed, quota // period))
+        return default_ranks(0 if self.device == "cpu" else gpus)

@@ -3,6 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable, Container
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -64,17 +65,17 @@ class global_mode:
                 f"global_mode() got {getattr(placement, '__name__', type(placement).__name__)!r} in place "
                 "of a placement. As a decorator it needs its parentheses: write @global_mode()."
             )
+        self._make_block = partial(_block, enabled, placement, sbp, data_parallel)
         with naming("global_mode"):
-            self._block = _block(placement, sbp, data_parallel) if enabled else DISABLED
+            self._block, self._world_size = self._make_block(), world.world_size()
         self._open: dict[Entry, int] = {}  # with the id of the frame that opened each
 
     def __enter__(self) -> Block:
+        if self._world_size != world.world_size():  # A decorator may be older than `gm.start()`.
+            self._block, self._world_size = self._make_block(), world.world_size()
         block = DISABLED if world.in_worker() else self._block
         if block.is_enabled:
-            startup.start()
-            patches.apply()
-            keep_encoder_padding()
-            count_torchscript()
+            _prepare()
         mode, caller = thread.mode, sys._getframe(1)
         if mode is None:
             mode = thread.mode = Mode().__enter__()  # type: ignore[no-untyped-call]
@@ -101,7 +102,22 @@ class global_mode:
         return decorating.decorate(self, function)  # type: ignore[no-any-return]
 
 
-def _block(placement: Placement | None, sbp: object, data_parallel: bool) -> Block:
+def _prepare() -> None:
+    startup.start()
+    patches.apply()
+    keep_encoder_padding()
+    count_torchscript()
+
+
+def default_block() -> Block:
+    """That of `global_mode()`, ready to be opened."""
+    _prepare()
+    return _block(True, None, None, True)
+
+
+def _block(is_enabled: bool, placement: Placement | None, sbp: object, data_parallel: bool) -> Block:
+    if not is_enabled:
+        return DISABLED
     has_gpu = placement is None and world.has_gpu()
     where = all_ranks("cuda" if has_gpu else "cpu") if placement is None else checked(placement)
     entries = (

@@ -94,8 +94,12 @@ def _equalise(uninitialised: Tensor) -> None:
 
     Weights are spared, since they are about to be filled, and zeroing would touch all of a model's memory.
     """
-    if type(uninitialised) is Tensor and world.world_size() > 1 and not callers.allocates_weights():
+    if type(uninitialised) is Tensor and _is_repeated() and not callers.allocates_weights():
         uninitialised.detach().zero_()
+
+
+def _is_repeated() -> bool:
+    return world.world_size() > 1 and not world.is_led
 
 
 def _legacy_new(block: Block, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -50,6 +50,8 @@ class _Thread(threading.local):
 
 
 thread = _Thread()
+_recording = threading.Lock()
+"""Under a leader any thread may replay, but a recording patches what all threads share."""
 
 
 @dataclass(eq=False)
@@ -105,7 +107,7 @@ def is_candidate(module: nn.Module) -> bool:
         return False
     link = world.started()
     return not (
-        threading.get_ident() != (threading.main_thread().ident if link is None else link.thread)
+        (threading.main_thread().ident if link is None else link.thread) not in (threading.get_ident(), None)
         or world.is_child
         or _torch.in_backward()
         or _torch.is_recording()
@@ -122,7 +124,7 @@ def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     sites = sites_of(module)
     with _torch.no_torch_function():
         outlines = [_outline(value) for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
-        key = (block, torch.is_grad_enabled(), module.training, *outlines)
+        key = (block, world.world_size(), world.is_led, torch.is_grad_enabled(), module.training, *outlines)
     site = sites.get(key)
     if site is None:
         if len(sites) >= MOST_SITES:
@@ -157,7 +159,7 @@ def _replay_or_run(module: nn.Module, sites: Sites, site: _Site, block: Block, a
         except Refused as refused:
             refusal = str(refused)
         try:
-            for program in site.programs if call is not None else ():
+            for program in tuple(site.programs) if call is not None else ():
                 assert call is not None
                 if program.fits(call) and _holds(program, call, site):
                     try:
@@ -167,15 +169,19 @@ def _replay_or_run(module: nn.Module, sites: Sites, site: _Site, block: Block, a
                     except Miss:
                         site.reason = "it takes another path for other values"
                         continue
-                    site.programs.remove(program)
-                    site.programs.insert(0, program)
+                    site.programs = [program, *(other for other in site.programs if other is not program)]
                     site.debt, site.was_refused = max(site.debt - _REPAID, 0), False
                     return result
-            if site.is_shared:
+            if site.is_shared and not world.is_led:
                 commands.replay(runner.vote_for_python)
         except runner.Outvoted:
             pass
-    return _run(module, sites, site, call, refusal, args, kwargs)
+    if not _recording.acquire(blocking=False):
+        return guards.module_call(module)(*args, **kwargs)
+    try:
+        return _run(module, sites, site, call, refusal, args, kwargs)
+    finally:
+        _recording.release()
 
 
 def _is_watched() -> bool:
@@ -266,7 +272,7 @@ def _run(
 
 def _of_all_ranks(site: _Site, value: Any) -> list[Any]:
     with _torch.unseen():
-        return commands.exchange(value) if site.is_shared else [value]
+        return commands.exchange(value) if site.is_shared and not world.is_led else [value]
 
 
 def _is_worth_recording(site: _Site, call: Call) -> bool:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from globalmode import _torch
 from globalmode._torch import guards
-from globalmode.comm import tracing
+from globalmode.comm import tracing, world
 from globalmode.engine import commands
 from globalmode.errors import GlobalModeError
 from globalmode.mode.block import Block, is_in_block
@@ -24,6 +24,7 @@ from globalmode.programs.capture.symbols import is_symbol
 from globalmode.programs.capture.tracer import Reads
 from globalmode.programs.capture.trees import Arguments, Effects, copier
 from globalmode.programs.graph import Refused
+from globalmode.programs.replay import led
 from globalmode.programs.replay.runner import Replayer
 from globalmode.tensor.global_tensor import GlobalTensor, attributes_of
 from globalmode.tensor.metadata import is_direct, spec_of
@@ -79,7 +80,8 @@ class Program:
     def replay(self, call: "Call") -> Any:
         arguments = call.arguments
         numbers = [number for number, fixed in zip(arguments.numbers, self.numbers) if fixed is None]
-        outputs = commands.replay(self.replayer, arguments.tensors + numbers)
+        replay = led.replay if world.is_led else commands.replay
+        outputs = replay(self.replayer, arguments.tensors + numbers)
         return self.effects.apply(arguments.objects, outputs)
 
 
@@ -194,6 +196,8 @@ class Recording:
             if any(map(_has_attributes, made)):
                 raise Refused("it sets an attribute of a tensor")
             replayer = Replayer(builder.graph, builder.state, type(call.module).__name__)
+            if world.is_led:
+                led.check(replayer)
         numbers = [None if is_symbol(number) else repr(number) for number in arguments.numbers]
         return Program(replayer, snapshot, effects, call.structure, call.forms, call.open_forms, numbers)
 

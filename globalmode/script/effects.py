@@ -62,7 +62,7 @@ def _wrap(function: Any, is_sure: bool) -> Any:
 
 @_torch.constant_when_compiled
 def _is_one_rank() -> bool:
-    return world.world_size() == 1
+    return one_rank.is_only_rank()
 
 
 def _is_no_writer(method: Any) -> bool:

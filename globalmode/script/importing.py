@@ -9,6 +9,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
@@ -20,13 +21,19 @@ from globalmode_rewriter import Note, Result, RewriteError, rewrite_source
 from globalmode_rewriter.survey import is_entry
 
 from globalmode.comm import world
+from globalmode.errors import GlobalModeError
 from globalmode.script import project
+from globalmode.source_files import SourceFile
 
 
-def rewritten(source: bytes, file: str) -> Result:
-    """A file that cannot be rewritten runs as it is, or fails as it would under `python`."""
+def rewritten(source: bytes, file: str, *, effects: bool = True) -> Result:
+    """A file that cannot be rewritten runs as it is, or fails as it would under `python`.
+
+    A leader needs no `effects` converted, and no note on code that would deal with ranks if it saw any.
+    """
     try:
-        return rewrite_source(source, file, is_script=False, effects=True)
+        result = rewrite_source(source, file, is_script=False, effects=effects)
+        return replace(result, notes=[]) if result.manages_ranks and not effects else result
     except RewriteError as error:
         return Result(source, [Note(file, error.line, f"{error.reason}, so the file is not converted")])
 
@@ -82,17 +89,20 @@ def _relocate(new_tree: ast.Module, old_tree: ast.Module, alias: str) -> None:
 
 
 class _Loader(SourceFileLoader):
+    effects = True
+
     def get_code(self, fullname: str) -> CodeType:
         """Converted code is cached beside Python's own bytecode, under a name that `python` never reads."""
         source = self.get_data(self.path)
-        place = importlib.util.cache_from_source(self.path, optimization=f"globalmode{sys.flags.optimize}")
+        kind = f"globalmode{'' if self.effects else 'led'}{sys.flags.optimize}"
+        place = importlib.util.cache_from_source(self.path, optimization=kind)
         key = hashlib.sha256(_rewriter_digest() + os.fsencode(self.path) + source).digest()
         code: CodeType | None = None
         with suppress(OSError, EOFError, ValueError, TypeError):
             if (cached := self.get_data(place)).startswith(key):
                 code, notes = marshal.loads(cached[len(key) :])
         if code is None:
-            result = rewritten(source, self.path)
+            result = rewritten(source, self.path, effects=self.effects)
             # The author of a module that uses globalmode needs no note about that.
             notes = [] if result.imports_globalmode and result.left_alone else list(map(str, result.notes))
             code = compiled(source, result, self.path)
@@ -111,6 +121,9 @@ def _rewriter_digest() -> bytes:
 class ProjectFinder:
     """Asks the other finders, and takes over the loading of what belongs to the project."""
 
+    def __init__(self, *, effects: bool = True, allows_globalmode: bool = True) -> None:
+        self._effects, self._allows_globalmode = effects, allows_globalmode
+
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
@@ -118,6 +131,18 @@ class ProjectFinder:
             spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
             if spec is not None:
                 if type(spec.loader) is SourceFileLoader and spec.origin and project.owns(spec.origin):
-                    spec.loader = _Loader(name, spec.origin)
+                    spec.loader = loader = _Loader(name, spec.origin)
+                    loader.effects = self._effects
+                    if not self._allows_globalmode:
+                        _refuse_globalmode(spec.origin)
                 return spec
         return None
+
+
+def _refuse_globalmode(file: str) -> None:
+    """Code that uses globalmode by hand may count on every rank running it."""
+    if b"globalmode" in Path(file).read_bytes() and SourceFile(file).imports_by_hand:
+        raise GlobalModeError(
+            f"{file} imports globalmode, which did not show before the script began to run under a leader. "
+            "Pass --every-rank to run the script on every rank, or --leader to run it once all the same."
+        )

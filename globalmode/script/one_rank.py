@@ -31,8 +31,12 @@ on_different_places: list[Callable[[Hashable], None]] = []
 
 
 def is_alone() -> bool:
-    """Whether no other rank takes part: there is only one, or this code is already inside `run`."""
-    return _thread.is_busy or world.world_size() == 1
+    """Whether no other rank takes part: only one runs the script, or this code is inside `run` already."""
+    return _thread.is_busy or is_only_rank()
+
+
+def is_only_rank() -> bool:
+    return world.world_size() == 1 or world.is_led
 
 
 def is_busy() -> bool:

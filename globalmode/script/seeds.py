@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
-from globalmode.comm import objects, world
+from globalmode.comm import objects
 from globalmode.script import one_rank
 
 _draws_in_worker = itertools.count()
@@ -19,7 +19,7 @@ def shared_seed() -> int | None:
     if one_rank.can_meet():
         return int(objects.broadcast_object(np.random.SeedSequence().entropy))  # type: ignore[arg-type]
     # Each rank's worker loads the same samples, and has the same seed, which changes with every epoch.
-    if world.world_size() > 1 and (worker := get_worker_info()) is not None:
+    if not one_rank.is_only_rank() and (worker := get_worker_info()) is not None:
         return worker.seed << 64 | next(_draws_in_worker)
     return None
 

@@ -17,10 +17,18 @@ is_launched = False
 """Whether `globalmode run` started this process. It deals with the ranks' output itself."""
 
 
+def lead() -> None:
+    """Run the rest of the program once, in global mode, with followers. On a follower this never returns."""
+    if not _is_entered:  # as it is under --every-rank
+        gm.start()
+
+
 def enter_global_mode(name: str) -> None:
     """If `name` is `"__main__"`, run the rest of the program as if under `with global_mode():`."""
     if name != "__main__" or _is_entered or world.in_worker():
         return
+    if world.is_led:
+        return lead()
     startup.start()  # Exit handlers run last to first, and ours must come before the ranks take their leave.
     if not is_launched:
         project.set_main(getattr(sys.modules["__main__"], "__file__", None))

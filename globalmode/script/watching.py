@@ -45,7 +45,7 @@ _reported: set[SourceLine] = set()
 
 def start(*, report: bool = False) -> None:
     global _is_watching, _is_reporting
-    if world.world_size() == 1:
+    if one_rank.is_only_rank():
         return
     if report and world.rank() == 0 and not _is_reporting:
         _is_reporting = True

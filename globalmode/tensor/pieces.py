@@ -52,10 +52,15 @@ def mark_written(tensor: GlobalTensor) -> None:
     tensor._shard.written()
 
 
+def mark_escaped(tensor: GlobalTensor) -> None:
+    """The user holds this tensor's memory too, and can write to it unseen."""
+    tensor._shard.shared_storage().has_escaped = True
+
+
 def expose_piece(tensor: GlobalTensor) -> Tensor:
     """This rank's piece, for the user to keep and to write to."""
     shard = tensor._shard
-    shard.shared_storage().has_escaped = True
+    mark_escaped(tensor)
     return reshard(shard.read(), shard.spec.sharding, Sharding(shard.spec.layout))
 
 

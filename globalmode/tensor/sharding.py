@@ -32,8 +32,8 @@ def everywhere(device_type: str, shape: tuple[int, ...]) -> Sharding:
     return Sharding(Layout.whole(all_ranks(device_type), shape))
 
 
-def all_ranks(device_type: str) -> Placement:
-    return _first_ranks(device_type, world.world_size())
+def all_ranks(device_type: str, count: int | None = None) -> Placement:
+    return _first_ranks(device_type, count or world.world_size())
 
 
 @lru_cache(maxsize=16)

@@ -94,6 +94,10 @@ class TensorSpec:
             return piece.as_strided(self.piece_shape, self.piece_stride)
         return self.empty().copy_(piece)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """Another rank works out its own piece and device."""
+        return make_spec, (self.sharding, self.dtype, self.stride, self.lopsided, self.bits)
+
     def __repr__(self) -> str:
         return f"{str(self.dtype).removeprefix('torch.')}{self.layout}"
 

@@ -8,11 +8,11 @@ import torch
 
 from globalmode import _torch
 from globalmode.comm import world
-from globalmode.layouts import Layout
+from globalmode.layouts import Layout, Placement
 from globalmode.tensor import strides
 from globalmode.tensor.resharding import reshard
 from globalmode.tensor.sharding import Sharding, everywhere
-from globalmode.tensor.spec import TensorSpec
+from globalmode.tensor.spec import TensorSpec, make_spec
 from globalmode.tensor.view_geometry import ViewGeometry, locate
 
 
@@ -48,6 +48,7 @@ class GlobalStorage:
     """
 
     __slots__ = (
+        "__weakref__",
         "being_saved",
         "has_escaped",
         "is_watched",
@@ -85,7 +86,7 @@ class GlobalStorage:
     def watch(self, is_watched: bool) -> None:
         """Have each use of the base and its views call `refresh` first, or no longer."""
         self.is_watched = is_watched
-        for shard in self._shards():
+        for shard in self.shards():
             if is_watched or not shard.is_direct:
                 shard.piece = None
             else:
@@ -186,8 +187,19 @@ class GlobalStorage:
             self.mirror, self.is_watched = None if self.is_everywhere else self.mirror, False
         else:
             self.piece = self._gathered()
+        self._become(spec)
+
+    def relocate(self, placement: Placement) -> None:
+        """Be broadcast on other ranks, as when followers come or go. This rank must hold the whole value."""
+        if self.outside is not None:
+            self.piece, self.outside = self.outside, None
+        old = self.spec
+        whole = Sharding(Layout.whole(placement.with_type(old.device.type), old.shape))
+        self._become(make_spec(whole, old.dtype, old.stride, bits=old.bits))
+
+    def _become(self, spec: TensorSpec) -> None:
         self.spec, self.unrounded = spec, None
-        for shard in self._shards():
+        for shard in self.shards():
             shard.last_copy, old = None, shard.spec
             if shard.view is not None:
                 offset = shard.view.offset
@@ -210,7 +222,7 @@ class GlobalStorage:
             self.piece, self.spec.sharding, everywhere(self.spec.device.type, self.spec.layout.shape)
         )
 
-    def _shards(self) -> Iterator[Member]:
+    def shards(self) -> Iterator[Member]:
         return (shard for member in self.members if (shard := member()) is not None)
 
     def _element(self, geometry: ViewGeometry) -> ViewGeometry | None:

@@ -103,7 +103,10 @@ def wrap_alias(source: GlobalTensor, geometry: ViewGeometry) -> GlobalTensor:
 
 def wrap_deep_copy(tensor: GlobalTensor, memo: dict[Any, Any]) -> GlobalTensor:
     """A copy of the values. Tensors that share a storage get copies that share one, through `memo`."""
-    shard = tensor._shard.copied(memo)
+    return wrap_shard(tensor._shard.copied(memo))
+
+
+def wrap_shard(shard: Shard) -> GlobalTensor:
     return _wrapper(shard, shard.spec, 0 if shard.view is None else shard.view.offset)
 
 

@@ -69,6 +69,11 @@ class Communicator:
         self._wire.allreduce([on_host(*tensors)]).wait()
         return self._launch([], tensors)
 
+    def reduce(self, tensor, root):
+        self._check(tensor)
+        self._wire.reduce(on_host(tensor), root).wait()
+        return self._launch([], [tensor])
+
     def _start_coalescing(self):
         self._batch = []
 

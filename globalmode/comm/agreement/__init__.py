@@ -8,6 +8,7 @@ the payload. `at_exit` compares once more when the program ends, and `mismatch` 
 from globalmode.comm.agreement.at_exit import check_at_exit, leave
 from globalmode.comm.agreement.digest import fold, fold_call, is_in_step, muted, note, note_tensor, stamp
 from globalmode.comm.agreement.rounds import (
+    announce,
     cast_vote,
     check,
     errors_shared,
@@ -20,6 +21,7 @@ from globalmode.comm.agreement.rounds import (
 )
 
 __all__ = [
+    "announce",
     "cast_vote",
     "check",
     "check_at_exit",

@@ -45,7 +45,7 @@ def leave(failure: BaseException | None = None) -> None:
     It need not wait for a rank that is still busy: that rank will find the message and do the comparing.
     """
     global _has_left
-    link = world.started()
+    link = None if world.is_led else world.started()
     if link is not None and rounds.unheard is not None and failure is None and not _has_left:
         _has_left = True
         raise _too_late(link.rank, rounds.unheard)

@@ -5,6 +5,7 @@ device until it can be read without waiting, and is compared within a tolerance,
 may round differently on two devices.
 """
 
+import ctypes
 import math
 import zlib
 from collections import deque
@@ -32,8 +33,9 @@ _MOST_BATCHES = 256  # Only a device without events gets this far behind.
 
 def checksum(tensor: torch.Tensor) -> int:
     """A hash of a strided CPU tensor's bytes, in which every position counts."""
-    # Through DLPack, as Tensor.numpy() would forbid resizing the storage from then on.
-    data = np.from_dlpack(as_bytes(tensor.resolve_conj().resolve_neg().contiguous()))
+    # By address, as Tensor.numpy() would forbid resizing the storage from then on.
+    memory = as_bytes(tensor.resolve_conj().resolve_neg().contiguous())
+    data = np.ctypeslib.as_array((ctypes.c_uint8 * len(memory)).from_address(memory.data_ptr()))
     bulk = max(data.size - 4, 0) // (8 * _ROW) * (8 * _ROW)
     result = zlib.crc32(data[bulk:].data)
     if bulk:

@@ -21,6 +21,7 @@ _KEPT_NOTES = 1024  # Of the first since the ranks agreed, and as many of the la
 
 _digest = 0
 _thread = threading.main_thread().ident
+_is_muted = False
 _NoteFields = tuple[int, int, str, SourceLine, bool]  # A bare tuple is quicker to make.
 _first_notes: list[_NoteFields] = []
 _last_notes: deque[_NoteFields] = deque(maxlen=_KEPT_NOTES)
@@ -71,21 +72,29 @@ def note_tensor(tensor: torch.Tensor, what: str) -> None:
 @contextmanager
 def muted() -> Iterator[None]:
     """Leave the digest as it is, for work such as compiling, which each rank does in its own time."""
-    global _thread
-    if get_ident() != _thread:  # This thread does not count anyway, and must not mute the one that does.
+    global _thread, _is_muted
+    if get_ident() != _thread and not world.is_led:  # It must not mute the thread that counts.
         yield
         return
-    thread, _thread = _thread, None
+    before, _thread, _is_muted = (_thread, _is_muted), None, True
     try:
         yield
     finally:
-        _thread = thread
+        _thread, _is_muted = before
 
 
 def is_in_step() -> bool:
     """Whether other ranks are making the same call: it is not `muted`, nor in another thread or process."""
     link = world.started()
-    return link is not None and link.broken is None and get_ident() == _thread
+    if link is None or link.broken is not None:
+        return False
+    return not _is_muted if world.is_led else get_ident() == _thread
+
+
+def begin_command(number: int) -> None:
+    """Under a leader no thread counts and nothing is hashed: the command's number stands for the digest."""
+    global _digest
+    _digest = number
 
 
 def restart() -> None:

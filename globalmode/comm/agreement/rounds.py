@@ -27,6 +27,8 @@ _unsettled: Callable[[], None] | None = None
 _errors_shared = 0
 unheard: Exception | None = None
 """An error that this rank's rows raised after other ranks had ended."""
+has_announced = False
+"""Whether this follower has an error that its leader has yet to hear of."""
 
 
 def errors_shared() -> int:
@@ -46,25 +48,46 @@ def raise_everywhere(error: Exception) -> NoReturn:
 
     If several ranks fail, all raise the error of the first, whose rows one process would have reached first.
     """
-    global unheard
     if not digest.is_in_step() or isinstance(error, GlobalModeError) or exceptions.is_shared(error):
         raise error
+    raise announce(error)
+
+
+def announce(error: Exception) -> Exception:
+    """Open a round with an error, and return the one that this rank is to raise.
+
+    A follower does not wait for the round. Its leader may go on for long, and must be able to send commands.
+    """
+    global _unsettled, has_announced
     link = world.link()
     with _torch.no_torch_function():
         settle()
         link.post(0, RAISED, dict.fromkeys(link.peers, (from_bytes(exceptions.pack(error, link.room)),)))
-        headers = link.collect()
+        if not (world.is_led and link.rank):
+            link.after_raising()
+            return _hear_others(link, error)
+
+    def hear_later() -> None:
+        raise _hear_others(link, error)
+
+    _unsettled, has_announced = hear_later, True
+    return exceptions.mark_shared(error)
+
+
+def _hear_others(link: Link, error: Exception) -> Exception:
+    global unheard, has_announced
+    headers, has_announced = link.collect(), False
     if ended := [peer for peer in link.peers if peer not in headers or headers[peer].ready in _LAST_MESSAGES]:
         link.lost(ended)
         unheard = error
-        raise error
-    raise _first_error(link, headers, error)
+        return error
+    return _first_error(link, headers, error)
 
 
 def reset() -> None:
     """Start afresh, in the thread that will run the collectives. All ranks must do so together."""
-    global _unsettled
-    _unsettled = None
+    global _unsettled, unheard
+    _unsettled = unheard = None
     digest.restart()
 
 

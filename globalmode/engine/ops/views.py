@@ -15,7 +15,7 @@ from globalmode.tensor import strides
 from globalmode.tensor.cache_keys import describe_into
 from globalmode.tensor.global_tensor import GlobalTensor
 from globalmode.tensor.metadata import base_spec_of, spec_of, view_of
-from globalmode.tensor.pieces import expose_whole
+from globalmode.tensor.pieces import expose_whole, mark_escaped
 from globalmode.tensor.view_geometry import ViewGeometry, locate
 from globalmode.tensor.wrapping import rebind, wrap, wrap_view, wrap_whole
 
@@ -68,6 +68,7 @@ def resize_or_set(op: Op, args: Args, kwargs: Kwargs) -> Tensor:
         return op(tensor, *rest, **kwargs)  # type: ignore[no-any-return]
     whole = wrap_whole(op(expose_whole(tensor).detach(), *rest, **kwargs), tensor.placement)
     assert isinstance(whole, GlobalTensor)
+    mark_escaped(whole)
     rebind(tensor, whole)
     return tensor
 
@@ -78,6 +79,8 @@ def set_data(op: Op, args: Args, kwargs: Kwargs) -> None:
     source = value if isinstance(value, GlobalTensor) else wrap_whole(value, tensor.placement)
     if not isinstance(source, GlobalTensor):
         raise TypeError(f"a global tensor cannot take a {value.layout} tensor on {value.device} as its data.")
+    if source is not value:
+        mark_escaped(source)
     rebind(tensor, source)
 
 

@@ -15,10 +15,11 @@ from subprocess import Popen
 from typing import TYPE_CHECKING
 
 from globalmode.launch.endings import Ending, RankFiles
-from globalmode.launch.job import Interrupted, Job, cores
+from globalmode.launch.job import Interrupted, Job
 from globalmode.launch.launcher import signals
 from globalmode.launch.launcher.verdict import Outcome, judge
 from globalmode.launch.rank.entry import start_rank
+from globalmode.leader.processes import cores
 
 if TYPE_CHECKING:
     from globalmode.launch.launcher.machines import Machines
@@ -35,9 +36,11 @@ def launch(
     job: Job, *, entry: str = "globalmode.launch.rank.main", env: Mapping[str, str] | None = None
 ) -> Outcome:
     """Run the job to its end. Each rank calls the `main` of `entry`, with `env` added to its variables."""
-    ranks = local_ranks(job)
-    from globalmode.launch.launcher.machines import Machines
+    # Read once, at import. The store would log a page of C++ frames for each lost connection.
+    with _environment(TORCH_CPP_LOG_LEVEL=os.environ.get("TORCH_CPP_LOG_LEVEL", "ERROR")):
+        from globalmode.launch.launcher.machines import Machines
 
+    ranks = local_ranks(job)
     machines = Machines(job.cluster, ranks, job.timeout)
     with signals.collected() as received, tempfile.TemporaryDirectory(prefix="globalmode-") as folder:
         group = _Group(job, machines, Path(folder), received)
@@ -55,12 +58,12 @@ def launch(
 
 
 def local_ranks(job: Job) -> int:
-    """How many ranks the job gets on this machine."""
-    # Read once, at import. The store would log a page of C++ frames for each lost connection.
-    with _environment(TORCH_CPP_LOG_LEVEL=os.environ.get("TORCH_CPP_LOG_LEVEL", "ERROR")):
-        import torch
+    """How many ranks the job gets on this machine. It imports torch only to count GPUs."""
+    if job.device == "cpu" or (job.device is None and job.ranks is not None):
+        return job.local_ranks(0)
+    import torch
 
-    return job.local_ranks(0 if job.device == "cpu" else torch.cuda.device_count())
+    return job.local_ranks(torch.cuda.device_count())
 
 
 @contextmanager

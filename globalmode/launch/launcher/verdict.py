@@ -30,7 +30,7 @@ def _find_cause(endings: Sequence[Ending], lost_machines: Sequence[int], interru
     """Look past the consequences: ranks that lost a peer, disagreed with it, or were stopped."""
     failures = [ending for ending in endings if ending.status]
     if not failures and not lost_machines:
-        return Outcome(0, tallies=[Tally.from_json(ending.tally) for ending in endings])
+        return Outcome(0, tallies=[Tally.from_json(t) for e in endings for t in (e.tally, *e.followers)])
 
     def of(*kinds: str) -> list[Ending]:
         return [ending for ending in failures if ending.kind in kinds]

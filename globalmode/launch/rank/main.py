@@ -1,6 +1,5 @@
 """A rank's side of a run: join the others, run the script, and leave word of how it ended."""
 
-import ctypes
 import faulthandler
 import io
 import json
@@ -12,15 +11,14 @@ import time
 from collections.abc import Callable
 from contextlib import redirect_stderr, suppress
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from globalmode.errors import RankLostError, RankMismatchError, RankTimeoutError
 from globalmode.launch.endings import Ending, Kind, RankFiles
 from globalmode.launch.job import Cluster, Job
 from globalmode.launch.report.tally import Tally
 from globalmode.launch.tracebacks import format_error
-
-_PR_SET_PDEATHSIG = 1
+from globalmode.leader.processes import end_with
 
 
 def run_script(job: Job) -> None:
@@ -30,7 +28,7 @@ def run_script(job: Job) -> None:
         import globalmode_kernels
 
         globalmode_kernels.fuse_all()
-    runner.run(job.target, job.args, is_module=job.is_module)
+    runner.run(job.target, job.args, is_module=job.is_module, is_led=job.is_led, is_asked=job.way is not None)
 
 
 def main(run: Callable[[Job], None] = run_script) -> NoReturn:
@@ -38,7 +36,7 @@ def main(run: Callable[[Job], None] = run_script) -> NoReturn:
     fields = json.loads((folder / "job.json").read_text())
     job = Job(**fields | {"cluster": Cluster(**fields["cluster"])})
     files = RankFiles(folder, rank)
-    _end_with_launcher()
+    end_with(int(os.environ.pop("GLOBALMODE_LAUNCHER")))
     if rank:
         redirect(0, os.devnull, os.O_RDONLY)
         if not job.all_output:
@@ -50,8 +48,8 @@ def main(run: Callable[[Job], None] = run_script) -> NoReturn:
 
     tally, thread_errors = Tally(), _watch_threads()
     try:
-        _take_part(job, run, tally)
-        ending = Ending(rank, "exit", 0, time.time(), tally=tally.to_json())
+        followers = _take_part(job, run, tally)
+        ending = Ending(rank, "exit", 0, time.time(), tally=tally.to_json(), followers=followers)
     except BaseException as error:
         if os.getpid() != process:  # a child that the script forked
             raise
@@ -63,9 +61,11 @@ def main(run: Callable[[Job], None] = run_script) -> NoReturn:
     sys.exit(ending.status)
 
 
-def _take_part(job: Job, run: Callable[[Job], None], tally: Tally) -> None:
+def _take_part(job: Job, run: Callable[[Job], None], tally: Tally) -> list[Any]:
+    """Gives the tallies of the followers that this process has started, as it does in a check."""
     from globalmode.comm import agreement, startup, tracing
     from globalmode.launch.rank import own_group
+    from globalmode.leader import session
 
     startup.connect()
     own_group.allow()
@@ -78,6 +78,7 @@ def _take_part(job: Job, run: Callable[[Job], None], tally: Tally) -> None:
             agreement.leave(error)
             raise
     agreement.leave()
+    return session.reports() if job.is_led else []
 
 
 def _ending(rank: int, error: BaseException) -> Ending:
@@ -146,12 +147,3 @@ def redirect(descriptor: int, path: str | Path, flags: int) -> None:
     if opened != descriptor:
         os.dup2(opened, descriptor)
         os.close(opened)
-
-
-def _end_with_launcher() -> None:
-    """A launcher that is killed outright cannot stop its ranks, so the kernel is asked to."""
-    launcher = int(os.environ.pop("GLOBALMODE_LAUNCHER"))
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        if os.getppid() != launcher:
-            sys.exit(1)

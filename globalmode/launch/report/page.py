@@ -122,9 +122,8 @@ had been gathered, and a fallback at the same line.</p>
 
 
 def _ranks(tallies: Sequence[Tally]) -> str:
-    rows = []
+    rows, flops = [], max(tally.flops for tally in tallies) or 1
     for rank, tally in enumerate(tallies):
-        flops = tally.flops or 1
         whole = tally.own_unsplit_flops
         numbers = [
             percent(tally.own_flops / flops),

@@ -63,15 +63,14 @@ def _advice_on_repeated_work(tallies: Sequence[Tally]) -> str:
         hint = "pass the items as one batch if they come one at a time, or split its input with gm.to_global"
     else:
         hint = "give it several rows if it has only one, or split its input with gm.to_global"
-    return (
-        f"Little was split: every rank repeated the work at {where} ({plural(most.calls, 'call')}); {hint}."
-    )
+    who = "every rank repeated" if tallies[0].flops == tallies[-1].flops else "the leader alone did"
+    return f"Little was split: {who} the work at {where} ({plural(most.calls, 'call')}); {hint}."
 
 
 def _advice_on_balance(tallies: Sequence[Tally]) -> str:
     """Looks past what all ranks repeat, which keeps a rank busy and helps nobody."""
     repeated = _repeated(tallies)
-    loads = [tally.own_flops - repeated for tally in tallies]
+    loads = [t.own_flops - max(repeated - (_total(tallies) - t.flops), 0) for t in tallies]
     even = sum(loads) / len(loads)
     if idle := [str(rank) for rank, load in enumerate(loads) if load < IDLE * even]:
         names = f"Rank {idle[0]} was" if len(idle) == 1 else f"Ranks {', '.join(idle)} were"
@@ -88,8 +87,9 @@ def _advice_on_balance(tallies: Sequence[Tally]) -> str:
 
 
 def split_fraction(tallies: Sequence[Tally]) -> float:
-    flops = sum(tally.flops for tally in tallies)
-    return sum(tally.split_flops for tally in tallies) / flops if flops else 0.0
+    """By the rank that saw the most. Followers hear nothing of the work that their leader does alone."""
+    fullest = max(tallies, key=lambda tally: tally.flops)
+    return fullest.split_flops / (fullest.flops or 1)
 
 
 def busiest_share(tallies: Sequence[Tally]) -> float:
@@ -102,9 +102,9 @@ def _total(tallies: Sequence[Tally]) -> int:
 
 
 def _repeated(tallies: Sequence[Tally]) -> int:
-    """A lower bound on the arithmetic that every rank did: what was not split, less what any rank skipped."""
+    """At least what every rank did, or a leader alone: the unsplit less the skipped."""
     unsplit = max(tally.flops - tally.split_flops for tally in tallies)
-    return max(0, unsplit - sum(unsplit - tally.own_unsplit_flops for tally in tallies))
+    return max(0, unsplit - sum(t.flops - t.split_flops - t.own_unsplit_flops for t in tallies))
 
 
 def merged(per_rank: Iterable[Sites]) -> list[Site]:

@@ -48,12 +48,12 @@ def qualifies(graph: Graph, plan: Plan) -> bool:
 
 
 class CudaGraph:
-    def __init__(self, function: Function, state: Sequence[Tensor]) -> None:
-        self._function, self._state = function, state
+    def __init__(self, function: Function) -> None:
+        self._function = function
         self._key: list[Any] | None = None
 
-    def __call__(self, inputs: Sequence[Tensor]) -> tuple[list[Any], list[int]]:
-        key = [_settings(), *[_piece(tensor).data_ptr() for tensor in self._state]]
+    def __call__(self, inputs: Sequence[Tensor], state: Sequence[Tensor]) -> tuple[list[Any], list[int]]:
+        key = [_settings(), *[_piece(tensor).data_ptr() for tensor in state]]
         with torch.inference_mode(False), torch.no_grad():
             if key != self._key:
                 self._inputs = list(map(_copy, inputs))

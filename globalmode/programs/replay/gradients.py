@@ -19,7 +19,7 @@ from torch import Tensor
 
 from globalmode import _torch
 from globalmode.boxing import PendingSum, start_sum
-from globalmode.comm import agreement, objects
+from globalmode.comm import agreement, objects, world
 from globalmode.dispatch.gradient_guards import Guards
 from globalmode.engine import buckets, commands
 from globalmode.layouts import Layout
@@ -43,6 +43,11 @@ class _Accumulator:
         self._passes = 0  # since the gradients were last used
         self._expected = 1
 
+    def abandon(self) -> None:
+        """Forget a pass that has failed, and whose leaves are dropped."""
+        self._guards.clear()
+        self._terms, self._ready, self._started, self._leaves, self._pass = {}, {}, [], {}, None
+
     def takes(self, leaf: Tensor) -> bool:
         """Whether autograd would do no more with this tensor's gradient than add it to a plain `.grad`."""
         if type(leaf) not in (Tensor, torch.nn.Parameter) or not _torch.only_accumulates(leaf):
@@ -60,7 +65,7 @@ class _Accumulator:
             elif self._defers:  # Autograd may have handed the same memory to the user's own tensors.
                 term = term.clone()
             self._terms[key], self._ready[key], self._leaves[key] = (leaf, term), term.nbytes, leaf
-            self._is_counting |= held is not None
+            self._is_counting |= held is not None and not world.is_led
             self._guards.add(leaf, held)
         if not self._defers and sum(self._ready.values()) >= buckets.BUCKET_BYTES:
             self._start(list(self._ready))
@@ -109,7 +114,7 @@ class _Accumulator:
                 start += size
             _torch.copy_each(slots, terms)
             layout = Layout.of(all_ranks(device.type), [partial_sum], ())
-            self._started.append((start_sum(flat, layout), leaves, slots))
+            self._started.append((start_sum(flat, layout, for_leader=world.is_led), leaves, slots))
 
     def _finish(self) -> None:
         with _torch.no_torch_function(), torch.inference_mode(False), torch.no_grad():

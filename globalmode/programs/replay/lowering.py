@@ -7,7 +7,7 @@ know it. Each form is made when a line first needs it.
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -53,20 +53,25 @@ class Lowered(NamedTuple):
     """Takes a `Run` and the inputs. Gives the outputs, and one process's flops for each of `work`."""
     work: list[WorkSite]
     text: str
+    state_names: list[str]
+
+    def bind(self, state: Iterable[Tensor | None]) -> None:
+        """Give the function its weights, which it reads as globals."""
+        self.function.__globals__.update(zip(self.state_names, state))
 
 
-def lower(graph: Graph, plan: Plan, state: Sequence[Tensor]) -> Lowered:
-    return _Lowering(graph, plan, state).lowered()
+def lower(graph: Graph, plan: Plan) -> Lowered:
+    return _Lowering(graph, plan).lowered()
 
 
 class _Lowering:
-    def __init__(self, graph: Graph, plan: Plan, state: Sequence[Tensor]) -> None:
+    def __init__(self, graph: Graph, plan: Plan) -> None:
         self.graph, self.plan = graph, plan
         self.lines: list[str] = []
         self.constants: dict[str, Any] = dict(_HELPERS)
         self.pieces: dict[int, str] = {}
         self.patterns: dict[Any, Pattern] = {}
-        self.wholes = {i: f"g{i}" for i in graph.inputs} | dict(zip(graph.state, map(self.constant, state)))
+        self.wholes = {i: f"g{i}" for i in graph.inputs} | {i: f"s{i}" for i in graph.state}
         self.makers = {index: node for node in plan.nodes for index in node.results}
         self.settings = graph.settings
         self.has_voted = not graph.is_shared
@@ -96,7 +101,9 @@ class _Lowering:
         inputs = "".join(f", g{index}" for index in self.graph.inputs)
         text = "\n    ".join([f"def program(run{inputs}):", *_with_deletions(self.lines)])
         exec(compile(text, "<program>", "exec"), self.constants)
-        return Lowered(self.constants.pop("program"), list(self.work), text)
+        return Lowered(
+            self.constants.pop("program"), list(self.work), text, [f"s{i}" for i in self.graph.state]
+        )
 
     # Names for values
 

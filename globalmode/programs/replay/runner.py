@@ -2,25 +2,28 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cached_property, partial
+from itertools import repeat
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from globalmode import _torch
 from globalmode._torch import guards
 from globalmode.comm import agreement, source_lines, tracing, world
 from globalmode.comm.source_lines import SourceLine
 from globalmode.dispatch import GlobalTensor, redistribute
 from globalmode.engine import plain_tensors, value_checks
 from globalmode.errors import GlobalModeError
-from globalmode.programs.graph import Graph, Settings
+from globalmode.programs.graph import Graph, Settings, split
 from globalmode.programs.replay import cuda_graphs
 from globalmode.programs.replay.lowering import lower
 from globalmode.programs.replay.pieces import Miss, Pattern
 from globalmode.programs.replay.plan import make_plan
 from globalmode.tensor.metadata import stamp_of
 from globalmode.tensor.plain_marks import are_compared
+from globalmode.tensor.sharding import Sharding
 
 
 class Outvoted(Miss):
@@ -35,21 +38,26 @@ def vote_for_python() -> None:
     _cast(0)()
 
 
+class Weights(list[Tensor]):
+    """A program's state. Unlike a list it can be known by its identity, so that a leader need not list it."""
+
+
 class Replayer:
     """A graph, lowered for this rank and bound to its weights."""
 
     def __init__(self, graph: Graph, state: Sequence[Tensor], name: str) -> None:
-        plan = make_plan(graph)
+        self.plan = plan = make_plan(graph)
         self.graph, self.name = graph, name
         self.fingerprint = graph.fingerprint() if graph.is_shared else 0
-        self.lowered = lower(graph, plan, state)
+        self.lowered, self.state = lower(graph, plan), Weights(state)
+        self.lowered.bind(state)
         self.writes_outside = plan.commit_at < len(plan.nodes)
         self.compared_state = [t for index, t in zip(graph.state, state) if index in plan.compared]
         self.compared_inputs = [i for i, index in enumerate(graph.inputs) if index in plan.compared]
         self.generators = generators_of(graph)
         self._cuda_graph = None
         if cuda_graphs.is_wanted() and cuda_graphs.qualifies(graph, plan):
-            self._cuda_graph = cuda_graphs.CudaGraph(partial(_without_vote, self.lowered.function), state)
+            self._cuda_graph = cuda_graphs.CudaGraph(partial(_without_vote, self.lowered.function))
         self._event = tracing.Replay(name)
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
@@ -68,8 +76,10 @@ class Replayer:
             finally:
                 run.contexts.close()
         except Exception as error:
-            is_alone = not run.has_voted and not run.is_committed
-            if isinstance(error, Miss) or (is_alone and not run.is_voting):
+            is_alone = not (run.has_voted or run.is_committed or run.is_voting)
+            if isinstance(error, Miss) or is_alone:
+                if is_alone and world.is_led and self.graph.is_shared:  # The others wait in this command.
+                    vote_for_python()
                 for generator, state in zip(self.generators, states):
                     generator.set_state(state)
                 raise error if isinstance(error, Miss) else Miss from None
@@ -86,12 +96,62 @@ class Replayer:
                 tracing.emit(tracing.Work(flops, flops * site.own // site.total, site.is_split, source))
         return outputs  # type: ignore[no-any-return]
 
+    @cached_property
+    def written(self) -> list[int]:
+        """The positions, among the inputs and then the state, of the tensors that it writes to."""
+        given = self.graph.inputs + self.graph.state
+        return [position for position, index in enumerate(given) if index in self.plan.written]
+
+    @cached_property
+    def cut_inputs(self) -> dict[int, Sharding]:
+        """By position, the plain inputs of which it reads nothing but this rank's rows."""
+        uses: dict[int, set[Sharding | None]] = {index: set() for index in self.graph.inputs}
+        for node in self.graph.calls:
+            cut = self.graph.tensor(node.results[0]).sharding if node.func is split else None
+            for index in uses.keys() & node.operands:
+                uses[index].add(cut if cut and cut.cycles == 1 and not cut.layout.is_partial else None)
+        found = {}
+        for position, (index, (cut, *others)) in enumerate(
+            (i, list(each) or [None]) for i, each in uses.items()
+        ):
+            if cut and not others and self.graph.tensor(index).sharding is None and not self.written:
+                found[position] = cut
+        return found
+
+    @cached_property
+    def custom_ops(self) -> list[tuple[Any, bool]]:
+        """Those that torch does not come with, each with whether autograd or autocast acts on it."""
+        return [
+            (node.func, self.plan.placement is not None or bool(node.settings and node.settings.autocast))
+            for node in self.graph.calls
+            if _torch.is_op_or_packet(node.func) and not str(node.func).startswith("aten.")
+        ]
+
+    def for_followers(self) -> tuple[Any, ...]:
+        return _on_follower, self.graph, self.name, self.fingerprint
+
+    def with_state(self, inputs: Sequence[Any], state: Weights) -> list[Any]:
+        """Replay with other weights for once: a follower's copies, or stand-ins that collect gradients."""
+        own, self.state = self.state, state
+        self.lowered.bind(state)
+        try:
+            return self(inputs)
+        finally:
+            self.state = own
+            self.lowered.bind(own or repeat(None))
+
     def _as_cuda_graph(self, run: "Run", cuda_graph: cuda_graphs.CudaGraph) -> tuple[list[Any], list[int]]:
         if self.graph.is_shared:
             run.vote()
             run.count_votes()
         run.is_committed = True  # so that a failed capture is an error, and not a quiet return to the Python
-        return cuda_graph(run.inputs)
+        return cuda_graph(run.inputs, self.state)
+
+
+def _on_follower(graph: Graph, name: str, fingerprint: int) -> Replayer:
+    replayer = Replayer(graph, (), name)
+    replayer.fingerprint = fingerprint  # The graph now names this rank's devices and ops.
+    return replayer
 
 
 def _without_vote(function: cuda_graphs.Function, *inputs: Tensor) -> tuple[list[Any], list[int]]:
@@ -136,6 +196,8 @@ class Run:
         if not is_unanimous():
             raise Outvoted
         self.is_voting, self.has_voted = False, True
+        if world.is_led:
+            return
         agreement.fold(replayer.fingerprint)
         plain = [self.inputs[position] for position in replayer.compared_inputs]
         for tensor in plain if are_compared(replayer.compared_state) else plain + replayer.compared_state:
