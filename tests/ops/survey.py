@@ -86,6 +86,8 @@ def assert_same(actual, expected, precise=None):
             assert value == reference or (value != value and reference != reference), f"value {at}"
             continue
         value, reference = (x if is_dense(x) else x.to_dense() for x in (value, reference))
+        if is_identical(value, reference):
+            continue
         tolerance = {}
         if reference.is_floating_point() or reference.is_complex():
             # Summing in another order errs in proportion to the terms, not to their sum.
@@ -98,6 +100,10 @@ def assert_same(actual, expected, precise=None):
         torch.testing.assert_close(
             value, reference, equal_nan=True, msg=lambda text, at=at: f"value {at}: {text}", **tolerance
         )
+
+
+def is_identical(value, reference):
+    return value.dtype == reference.dtype != torch.complex32 and torch.equal(value, reference)
 
 
 def is_as_accurate(value, reference, precise, slack):
@@ -139,6 +145,8 @@ class Settings:
     ranks: list | None = None
     replayed: bool = False
     """Make each call in a module, until that is replayed as a program."""
+    own_pieces: bool = False
+    """Spare the gather of an input that the op must not change: each rank checks and reports its piece."""
 
 
 class Calling(torch.nn.Module):
@@ -150,10 +158,18 @@ class Calling(torch.nn.Module):
         return self.op(*args, **kwargs)
 
 
+def is_huge(value):
+    return is_dense(value) and value.numel() > 100_000
+
+
 def calls(info, settings, backward):
     """Each call's name and arguments, with what one process makes of them."""
     torch.manual_seed(0)
-    samples = list(info.sample_inputs("cpu", settings.dtype, requires_grad=backward))
+    # op_db looks for a unittest case in `inspect.stack()`, which would take a fifth of the survey's time.
+    with mock.patch("inspect.stack", list):
+        samples = list(info.sample_inputs("cpu", settings.dtype, requires_grad=backward))
+    if len(samples) > settings.samples_per_op:
+        samples = [sample for sample in samples if not is_huge(sample.input)] or samples
     for sample in random.Random(0).sample(samples, min(len(samples), settings.samples_per_op)):
         arguments = [sample.input, *sample.args], sample.kwargs
         shapes, valid = {"": arguments}, []
@@ -169,6 +185,29 @@ def calls(info, settings, backward):
         yield from valid * (1 + settings.twice)
 
 
+class Splitter:
+    """Makes the global inputs of one case."""
+
+    def __init__(self, placement, dim):
+        self.placement, self.dim, self.made = placement, dim, {}
+
+    def __call__(self, x):
+        # Every rank has `x`, so each cuts its own piece. `to_global` would take two rounds of messages.
+        with gm.global_mode(self.placement, gm.sbp.split(self.dim) if x.ndim else gm.sbp.broadcast):
+            result = torch.tensor(x)
+        self.made[id(result)] = result, x
+        return result
+
+    def own_pieces(self, actual, expected):
+        """Both lists, with this rank's piece in place of each input that one process left as it was."""
+        actual, expected = list(actual), list(expected)
+        for at, (value, reference) in enumerate(zip(actual, expected)):
+            _, original = self.made.get(id(value), (None, None))
+            if original is not None and is_dense(reference) and is_identical(original, reference):
+                actual[at], expected[at] = value.to_local(), self(original).to_local()
+        return actual, expected
+
+
 # torch's own also records a stack trace for each absent accelerator, and op_db seeds for every sample.
 @mock.patch.object(torch, "manual_seed", torch.default_generator.manual_seed)
 def survey_op(info, settings):
@@ -176,11 +215,9 @@ def survey_op(info, settings):
     backward = settings.backward and info.supports_autograd
     backward = backward and settings.dtype in info.supported_backward_dtypes("cpu")
     for name, arguments, expected, precise in calls(info, settings, backward):
-        for dim in (0, -1):
-
-            def split(x, dim=dim):
-                return gm.to_global(x, placement, gm.sbp.split(dim) if x.ndim else gm.sbp.broadcast)
-
+        has_last_dim = any(is_dense(x) and x.ndim > 1 for x in tree_leaves(arguments))
+        for dim in (0, -1) if has_last_dim else (0,):
+            split = Splitter(placement, dim)
             outcome.cases += 1
             case = f"{info.full_name} split({dim}) {name}"
             try:
@@ -188,6 +225,9 @@ def survey_op(info, settings):
                     op = gm.data_parallel(Calling(info.op)) if settings.replayed else info.op
                     for _ in range(3 if settings.replayed else 1):
                         actual = run(op, arguments, split, backward)
+                wanted = expected
+                if settings.own_pieces:
+                    actual, wanted = split.own_pieces(actual, expected)
                 actual = gm.gather(actual)
             except Exception as error:
                 outcome.raised.append(f"{case}: {error!r}")
@@ -195,7 +235,7 @@ def survey_op(info, settings):
             outcome.fallbacks |= {fallback.op for fallback in log.fallbacks}
             outcome.replays += len(log.replays)
             try:
-                assert_same(actual, expected, precise)
+                assert_same(actual, wanted, precise)
             except AssertionError as error:
                 outcome.wrong.append(f"{case}: {error}")
     return outcome
