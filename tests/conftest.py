@@ -8,7 +8,7 @@ import torch
 
 from tests import harness
 
-_pools = defaultdict(harness.Pools)
+_pools = defaultdict(harness.Pools, {harness.LEADER: harness.Pools(is_led=True)})
 
 
 def pytest_configure(config):

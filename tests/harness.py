@@ -32,6 +32,7 @@ import pytest
 
 TIME_LIMIT = 120
 START_LIMIT = 120
+LEADER = "leader"
 _PATIENCE_AFTER_FAILURE = 2
 
 _context = multiprocessing.get_context("forkserver")
@@ -55,6 +56,11 @@ def on_ranks(*world_sizes, timeout=TIME_LIMIT, pool=None):
     return pytest.mark.on_ranks(*world_sizes, timeout=timeout, pool=pool)
 
 
+def on_leader(*world_sizes, timeout=TIME_LIMIT):
+    """Mark a test to run once, on a leader with followers. Global mode is off until it opens a block."""
+    return on_ranks(*world_sizes, timeout=timeout, pool=LEADER)
+
+
 class Job(NamedTuple):
     """A test for a rank to find and call. `arguments` are pickles, or positions in parametrize marks."""
 
@@ -67,18 +73,19 @@ class Job(NamedTuple):
 class Pool:
     """The processes of one world."""
 
-    def __init__(self, size):
+    def __init__(self, size, is_led=False):
         wanted = [module for name, modules in _PRELOADS.items() if name in sys.modules for module in modules]
         _context.set_forkserver_preload(["numpy", "pytest", "torch", "torch._dynamo", *wanted])
         self.folder = tempfile.mkdtemp(prefix="globalmode-pool-")
         self.pipes, self.processes = [], []
         for rank in range(size):
             near, far = _context.Pipe()
-            process = _context.Process(target=_serve, args=(rank, size, self.folder, far))
+            process = _context.Process(target=_serve, args=(rank, size, self.folder, far, is_led))
             process.start()
             far.close()
             self.pipes.append(near)
             self.processes.append(process)
+        self._silent = [self.pipes.pop() for _ in range(size - 1 if is_led else 0)]
 
     def run(self, job, limit):
         """Each rank's (outcome, text)."""
@@ -120,7 +127,7 @@ class Pool:
             with contextlib.suppress(OSError):
                 os.killpg(process.pid, signal.SIGKILL)  # With any DataLoader workers.
             process.kill()
-        for process, pipe in zip(self.processes, self.pipes):
+        for process, pipe in zip(self.processes, self.pipes + self._silent):
             process.join()
             pipe.close()
         shutil.rmtree(self.folder, ignore_errors=True)
@@ -129,8 +136,8 @@ class Pool:
 class Pools:
     """A pool for each world size, started when first needed and again after a failure."""
 
-    def __init__(self):
-        self._pools = {}
+    def __init__(self, is_led=False):
+        self._pools, self._is_led = {}, is_led
 
     def run(self, size, job, limit):
         """Run a job, and fail or skip the current test as the ranks did."""
@@ -138,7 +145,7 @@ class Pools:
         try:
             outcomes = {}
             if size not in self._pools:
-                self._pools[size] = Pool(size)
+                self._pools[size] = Pool(size, self._is_led)
                 outcomes = self._pools[size].outcomes(START_LIMIT)
             if all(outcome == "passed" for outcome, _ in outcomes.values()):
                 outcomes = self._pools[size].run(job, limit)
@@ -201,7 +208,7 @@ def _parameters(function, name):
 # What follows runs in the ranks.
 
 
-def _serve(rank, size, folder, pipe):
+def _serve(rank, size, folder, pipe, is_led):
     import faulthandler
 
     os.setpgid(0, 0)
@@ -217,7 +224,7 @@ def _serve(rank, size, folder, pipe):
         GLOBALMODE_STORE=str(Path(folder, "store")),
         OMP_NUM_THREADS="1",
     )
-    pipe.send(_outcome(_start))
+    pipe.send(_outcome(_start, is_led))
     while True:
         pipe.send(_outcome(_run, pipe.recv()))
 
@@ -245,21 +252,26 @@ def _outcome(function, *args):
     return "passed", ""
 
 
-def _start():
+def _start(is_led):
     import torch
 
+    import globalmode as gm
     from globalmode.comm import startup
 
     torch.set_num_threads(1)
     startup.start()
     gc.freeze()  # Collections then neither walk torch's objects nor copy the pages shared with other ranks.
+    if is_led:
+        gm.start()  # Followers stay in here.
+        gm.stop()
 
 
 def _run(job):
     import numpy as np
     import torch
 
-    from globalmode.comm import agreement
+    from globalmode.comm import agreement, world
+    from globalmode.leader import session
     from globalmode.programs import budget
 
     owner = function = _load(job.module, job.path)
@@ -274,12 +286,13 @@ def _run(job):
     torch.manual_seed(0)
     torch.set_grad_enabled(True)
     torch.set_default_dtype(torch.float32)
-    agreement.reset()
+    if not world.is_led:
+        agreement.reset()
     budget.FREE_SECONDS = float("inf")  # What is replayed must not depend on the tests that ran before.
     environment, folder = dict(os.environ), os.getcwd()
     try:
         function(*([owner()] if isinstance(owner, type) else []), **arguments)
-        agreement.check()  # As at the end of a program.
+        session.reports() if world.is_led else agreement.check()  # As at the end of a program.
     finally:
         os.chdir(folder)
         if os.environ != environment:

@@ -117,6 +117,7 @@ no_subclass_function = torch._C.DisableTorchFunctionSubclass
 any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad
 has_storage: Callable[[torch.Tensor], bool] = torch._C._has_storage
 copy_each = torch._foreach_copy_
+weight_norm = torch._weight_norm
 TensorBase = torch._C.TensorBase
 data_property: Any = TensorBase.__dict__["data"]
 _set_data = data_property.__set__

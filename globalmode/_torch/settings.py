@@ -30,6 +30,10 @@ _FLAGS: list[tuple[Callable[[], Any], Callable[[Any], object]]] = [
         for name in (f"cublas_allow_{dtype}_reduced_precision_reduction" for dtype in ("fp16", "bf16"))
     ),
     (
+        lambda: (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()),
+        _spread(torch.set_anomaly_enabled),
+    ),
+    (
         lambda: (_C._get_deterministic_algorithms(), _C._get_deterministic_algorithms_warn_only()),
         lambda mode: _C._set_deterministic_algorithms(mode[0], warn_only=mode[1]),
     ),
@@ -44,18 +48,21 @@ class Settings(NamedTuple):
     in_backward: bool
     excluded_keys: int
     """Dispatch keys. They say whether autocast is on, and whether this is below autograd."""
-    autocast_dtypes: list[torch.dtype]
+    autocast: tuple[bool, torch.dtype, torch.dtype]
+    """Whether any `autocast` block is open, and its dtypes on the CPU and on CUDA."""
     flags: list[Any]
     precisions: list[str]
 
 
 def current() -> Settings:
+    torch.autocast_increment_nesting()
+    depth = torch.autocast_decrement_nesting()
     return Settings(
         torch.is_grad_enabled(),
         torch.is_inference_mode_enabled(),
         backward.in_backward(),
         _C._dispatch_tls_local_exclude_set().raw_repr(),
-        [torch.get_autocast_dtype("cpu"), torch.get_autocast_dtype("cuda")],
+        (depth > 0, torch.get_autocast_dtype("cpu"), torch.get_autocast_dtype("cuda")),
         [get() for get in _GETTERS],
         [_C._get_fp32_precision_getter(*pair) for pair in _PRECISIONS],
     )
@@ -64,8 +71,10 @@ def current() -> Settings:
 def adopt(new: Settings, old: Settings) -> None:
     """Change what lasts. `keys_of` and the grad mode are for each command to set."""
     backward.follows_backward = new.in_backward
-    for device_type, dtype in zip(("cpu", "cuda"), new.autocast_dtypes):
-        torch.set_autocast_dtype(device_type, dtype)
+    if new.autocast != old.autocast:
+        torch.clear_autocast_cache()
+        torch.set_autocast_dtype("cpu", new.autocast[1])
+        torch.set_autocast_dtype("cuda", new.autocast[2])
     for (_, put), value, before in zip(_FLAGS, new.flags, old.flags):
         if value != before:
             put(value)

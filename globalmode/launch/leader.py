@@ -23,13 +23,17 @@ def run(job: Job, ranks: int, finish: Callable[[list[Tally]], None]) -> int:
     def at_exit() -> None:
         from globalmode.leader import session
 
-        if has_ended_well and os.getpid() == process:
-            try:
-                finish([tally, *map(Tally.from_json, session.last_reports)])
-            except LaunchError as error:
-                print(f"globalmode: {error}", file=sys.stderr, flush=True)
-                sys.stdout.flush()
-                os._exit(2)  # An exit handler has no other way to change the status.
+        if not has_ended_well or os.getpid() != process:
+            return
+        if len(session.last_reports) < ranks - 1:
+            print("globalmode: a follower failed during the run, so there is no summary.", file=sys.stderr)
+            return
+        try:
+            finish([tally, *map(Tally.from_json, session.last_reports)])
+        except LaunchError as error:
+            print(f"globalmode: {error}", file=sys.stderr, flush=True)
+            sys.stdout.flush()
+            os._exit(2)  # An exit handler has no other way to change the status.
 
     atexit.register(at_exit)  # First, so that it runs after the script's threads and exit handlers.
     sys.excepthook = _show

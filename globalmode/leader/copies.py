@@ -6,7 +6,8 @@ one command: all of it, or each follower's rows. A few bytes ride with the comma
 
 import ctypes
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +20,7 @@ from globalmode.comm import agreement, tracing, world
 from globalmode.comm.agreement.checksums import checksum
 from globalmode.errors import GlobalModeError, Unsendable
 from globalmode.layouts import Layout, Placement
-from globalmode.leader import freshness
+from globalmode.leader import derived, freshness
 from globalmode.leader.handles import Handles
 from globalmode.tensor import strides
 from globalmode.tensor.plain_marks import has_memory
@@ -63,12 +64,12 @@ class Rows(NamedTuple):
 class Outgoing:
     """The copies that one command needs. Use it with torch functions off."""
 
-    def __init__(self, handles: Handles) -> None:
-        self._handles = handles
+    def __init__(self, handles: Handles, share: Callable[..., None]) -> None:
+        self._handles, self._share = handles, share
         self.inline: list[tuple[int, bytes]] = []
         self._bytes: list[tuple[int, Tensor]] = []
         self._rows: list[tuple[Rows, Tensor]] = []
-        self._new: set[freshness.Stamp] = set()
+        self._new: dict[freshness.Stamp, int] = {}
         self._once: list[int] = []
         self.kept: dict[int, Tensor] = {}
         """The copies that the followers had already, by number."""
@@ -80,7 +81,7 @@ class Outgoing:
         """The number of a copy that will hold the tensor, and where. `keep` is None to go by its kind."""
         if not has_memory(tensor):
             raise Unsendable
-        is_weight = isinstance(tensor, nn.Parameter) or isinstance(_torch.base(tensor), nn.Parameter)
+        is_weight = derived.is_weight(tensor)
         view = View(
             tensor.dtype,
             tensor.device.type,
@@ -99,14 +100,26 @@ class Outgoing:
 
     def _keep(self, tensor: Tensor) -> int:
         stamp = freshness.stamp_of(tensor)
-        if stamp is not None and (number := self._handles.number_of(stamp)) is not None:
-            if stamp not in self._new:
-                self.kept[number] = tensor
+        if stamp is None:
+            self.renews_weight |= tensor.requires_grad and freshness.was_stamped(tensor)
+            stamp = freshness.new_stamp(tensor)
+        elif stamp in self._new:
+            return self._new[stamp]
+        elif (number := self._handles.number_of(stamp)) is not None:
+            self.kept[number] = tensor
             return number
-        self.renews_weight |= tensor.requires_grad and freshness.was_stamped(tensor)
-        stamp, memory = freshness.new_stamp(tensor)
-        self._new.add(stamp)
-        return self._add_bytes(self._handles.add(stamp, self._handles.new_number()), memory)
+        number = self._handles.new_number()
+        if stamp.recipe is not None and self._derive(number, stamp.recipe[0]):
+            return self._handles.add(stamp, number)
+        self._new[stamp] = number
+        return self._add_bytes(number, freshness.bytes_to_send(tensor, stamp))
+
+    def _derive(self, number: int, recipe: derived.Recipe) -> bool:
+        with suppress(Unsendable):
+            if derived.is_unchanged(recipe):
+                self._share(number, _derived_copy, recipe)
+                return True
+        return False
 
     def _copy_once(self, tensor: Tensor, view: View, rows: Sharding | None) -> int:
         self._once.append(number := self._handles.new_number())
@@ -147,8 +160,8 @@ class Outgoing:
         """Let the followers drop what was for one command, or all of it if the command never went out."""
         for number in self._once:
             self._handles.free(number)
-        for stamp in () if is_sent else self._new:
-            self._handles.remove(stamp)
+        for stamp, number in self._new.items():
+            self._handles.add(stamp, number) if is_sent else self._handles.free(number)
         if is_sent and self.inline:
             sent = sum(len(data) for _, data in self.inline) * (world.world_size() - 1)
             tracing.record_collective("broadcast", "small plain tensors, with a command", sent)
@@ -223,6 +236,10 @@ def deliver(parcel: Bucket | Rows, tensor: Tensor | None = None) -> dict[int, Co
         return {
             n: Copy(part.clone() if len(parts) > 1 else part) for (n, _), part in zip(parcel.parts, parts)
         }
+
+
+def _derived_copy(recipe: derived.Recipe) -> Copy:
+    return Copy(freshness.memory_of(derived.made(recipe)))
 
 
 def from_inline(data: bytes) -> Copy:

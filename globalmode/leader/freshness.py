@@ -22,19 +22,22 @@ from globalmode.comm.agreement.checksums import checksum
 from globalmode.comm.link import as_bytes
 from globalmode.dispatch import patches
 
-_STAMP, _IS_LENT = "_globalmode_stamp", "_globalmode_lent"  # attributes of a storage
+# These are attributes of a storage.
+_STAMP, _CHANGES, _IS_LENT = "_globalmode_stamp", "_globalmode_changes", "_globalmode_lent"
 _serials = itertools.count()
 
 
 class Stamp:
     """One state of a storage's bytes. It dies with the storage, or once that is found to have changed."""
 
-    __slots__ = ("__weakref__", "checksum", "is_armed", "serial", "size", "version")
+    __slots__ = ("__weakref__", "address", "checksum", "is_armed", "recipe", "serial", "size", "version")
 
     def __init__(self, size: int, version: int) -> None:
         self.size, self.version, self.serial = size, version, next(_serials)
-        self.is_armed = False
+        self.address, self.is_armed = 0, False
         self.checksum: int | None = None
+        self.recipe: Any = None
+        """How the bytes were made from weights, and their dtype. See `derived`."""
 
 
 def stamp_of(tensor: Tensor) -> Stamp | None:
@@ -47,37 +50,53 @@ def stamp_of(tensor: Tensor) -> Stamp | None:
     if stamp.size == storage.nbytes() and (_torch.version(tensor) or 0) <= stamp.version:
         if stamp.is_armed and storages.is_armed(tensor):
             return stamp
-        if stamp.checksum is not None and stamp.checksum == checksum(memory_of(tensor)):
+        if stamp.checksum is not None and stamp.checksum == _watch(tensor, stamp, with_checksum=True):
             return stamp
     forget(tensor)
     return None
 
 
-def new_stamp(tensor: Tensor) -> tuple[Stamp, Tensor]:
-    """Begin to watch the storage. Also gives its bytes, which can be sent without that seeming a write."""
+def new_stamp(tensor: Tensor) -> Stamp:
+    """Begin to watch the storage."""
     storage = tensor.untyped_storage()
-    has_aliases = hasattr(storage, _IS_LENT) or not (storage.resizable() or storages.is_sole_user(tensor))
-    if tensor.is_cpu and not (has_aliases or storage.resizable()) and _is_in_checkpoint(storage.data_ptr()):
+    is_foreign = tensor.is_cpu and not storage.resizable()
+    if is_foreign and not _has_aliases(tensor) and _is_in_checkpoint(storage.data_ptr()):
         storages.move_to_own_memory(tensor)
-    stamp = Stamp(storage.nbytes(), _torch.version(tensor) or 0)
-    address = storage.data_ptr() if tensor.is_cpu else 0
-    stamp.is_armed = not has_aliases and storages.arm(tensor)
-    if stamp.is_armed:
-        memory = storages.bytes_at(address, stamp.size) if tensor.is_cpu else memory_of(tensor).clone()
-    else:
-        memory = memory_of(tensor)
-        stamp.checksum = checksum(memory) if tensor.is_cpu else None
-    setattr(storage, _STAMP, stamp)
-    return stamp, memory
+    stamp, changes = Stamp(storage.nbytes(), _torch.version(tensor) or 0), getattr(storage, _CHANGES, 0)
+    # A few kernels, as weight_norm's, take a writable pointer only to read. A checksum then saves sending
+    # the weight again. One that is being trained gets it ever more seldom.
+    is_worth_it = type(tensor) is torch.nn.Parameter and not changes & (changes - 1)
+    stamp.checksum = _watch(tensor, stamp, with_checksum=is_worth_it)
+    vars(storage).update({_STAMP: stamp, _CHANGES: changes + 1})
+    return stamp
+
+
+def _watch(tensor: Tensor, stamp: Stamp, *, with_checksum: bool) -> int | None:
+    """Arm the storage if that can be trusted. Host memory that cannot be armed always gets its checksum."""
+    stamp.address = tensor.untyped_storage().data_ptr() if tensor.is_cpu else 0
+    stamp.is_armed = not _has_aliases(tensor) and storages.arm(tensor)
+    is_wanted = tensor.is_cpu and (with_checksum or not stamp.is_armed)
+    return checksum(bytes_to_send(tensor, stamp)) if is_wanted else None
+
+
+def _has_aliases(tensor: Tensor) -> bool:
+    storage = tensor.untyped_storage()
+    return hasattr(storage, _IS_LENT) or not (storage.resizable() or storages.is_sole_user(tensor))
+
+
+def bytes_to_send(tensor: Tensor, stamp: Stamp) -> Tensor:
+    """The storage's bytes, in a tensor that a backend can take a pointer to without that seeming a write."""
+    if not stamp.is_armed:
+        return memory_of(tensor)
+    return storages.bytes_at(stamp.address, stamp.size) if tensor.is_cpu else memory_of(tensor).clone()
 
 
 def forget(tensor: Tensor) -> None:
-    if was_stamped(tensor):
-        setattr(tensor.untyped_storage(), _STAMP, None)
+    vars(tensor.untyped_storage()).pop(_STAMP, None)
 
 
 def was_stamped(tensor: Tensor) -> bool:
-    return hasattr(tensor.untyped_storage(), _STAMP)
+    return hasattr(tensor.untyped_storage(), _CHANGES)
 
 
 def memory_of(tensor: Tensor, start: int = 0, length: int | None = None) -> Tensor:
@@ -90,10 +109,10 @@ def memory_of(tensor: Tensor, start: int = 0, length: int | None = None) -> Tens
     return as_bytes(_torch.set_bits(flat, (False, False)))
 
 
-def state_of(tensors: Sequence[Tensor]) -> list[Any] | None:
-    """A quick look at many weights: equal for as long as none changes. None if they need a closer one."""
-    if not all(map(storages.is_armed, tensors)):
-        return None
+def state_of(tensors: Sequence[Tensor], *, looks_closer: bool = True) -> list[Any]:
+    """A quick look at many weights: equal for as long as none changes."""
+    for tensor in itertools.filterfalse(storages.is_armed, tensors if looks_closer else ()):
+        stamp_of(tensor)
     stamps = [getattr(storage, _STAMP, None) for storage in map(Tensor.untyped_storage, tensors)]
     serials = [stamp and stamp.serial for stamp in stamps]
     return [serials, list(map(Tensor.storage_offset, tensors)), _torch.versions(tensors)]

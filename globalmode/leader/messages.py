@@ -25,7 +25,7 @@ class Message(NamedTuple):
     settings: Settings | None
     line: SourceLine | None
     clears_casts: bool
-    """Whether autocast's cache has been emptied."""
+    """Whether to empty autocast's cache, as it holds casts of weights that have since changed."""
     random_state: list[bytes] | None
 
 

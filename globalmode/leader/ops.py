@@ -10,6 +10,7 @@ import io
 import itertools
 import pickle
 import sys
+from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from types import FunctionType, ModuleType
@@ -29,6 +30,8 @@ from globalmode.errors import Unsendable
 from globalmode.leader.handles import Handles
 from globalmode.rules.table import RULES, has_rule
 
+_MOST_DEFINITIONS = 256  # of one op. Followers cannot drop one, and an op that counts its calls never stops.
+_GETATTR = getattr
 _names = (f"globalmode_copies::op{number}" for number in itertools.count())
 
 
@@ -49,6 +52,7 @@ class Ops:
     def __init__(self, handles: Handles, define: Callable[[int, bytes], bool]) -> None:
         self._handles, self._define = handles, define
         self._known: dict[Op, _Known] = {}
+        self._counts: Counter[Op] = Counter()
 
     def number_of(self, op: Op, *, only_imported: bool = False) -> int:
         """A pickled op has its kernels, its fake and its rule, but neither a backward nor autocast."""
@@ -56,8 +60,10 @@ class Ops:
         if known is None and (origin := _origin(op)) is not None:
             known = self._sent(_dumps(_Import(op, origin)), is_import=True)
         if known is None or known.pickled is not None:
-            pickled = _dumps(op) if library.definition_of(op) else None
+            may_define = library.definition_of(op) and self._counts[op] < _MOST_DEFINITIONS
+            pickled = _dumps(op) if may_define else None
             if known is None or known.pickled != pickled:
+                self._counts[op] += 1
                 self._handles.free((known and known.number) or 0)
                 known = self._sent(pickled, is_import=False) or _Known(None, pickled)
         self._known[op] = known
@@ -170,6 +176,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             op = _torch.overloads(value)[0]
             parts = library.kernels_of(value), library.registered_fake(value), RULES.get(op)
             return _new_definition, library.signature_of(value), parts, None, None, _fill_definition
+        if isinstance(value, torch.memory_format):
+            return _attribute, ("torch", str(value).removeprefix("torch."))
+        if value is getattr or value is _GETATTR:  # A recording replaces it, and methods are pickled by it.
+            return _attribute, ("builtins", "getattr")
         if isinstance(value, CustomOp):  # Its kernels need it for their arguments.
             return object.__new__, (type(value),), vars(value) | {"_registrations": [], "_only": None}
         if type(value) in (torch.Tensor, torch.nn.Parameter):
@@ -187,6 +197,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if module.__name__ not in cloudpickle.list_registry_pickle_by_value():
             cloudpickle.register_pickle_by_value(module)
             self._stack.callback(cloudpickle.unregister_pickle_by_value, module)
+
+
+def _attribute(module: str, name: str) -> Any:
+    return getattr(sys.modules[module], name)
 
 
 def _tensor(memory: Any, dtype: torch.dtype, shape: torch.Size, device_type: str) -> torch.Tensor:

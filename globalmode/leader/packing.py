@@ -53,7 +53,7 @@ class Packer(pickle.Pickler):
         super().__init__(self._file, pickle.HIGHEST_PROTOCOL)
         self._sender, self._once, self._keeps_all = sender, once, keeps_all
         self._seen: dict[int, tuple[int, Tensor]] = {}
-        self.outgoing = copies.Outgoing(sender.handles)
+        self.outgoing = copies.Outgoing(sender.handles, sender.share)
         self.elements = 0
 
     def packed(self, value: Any) -> bytes:
@@ -77,6 +77,8 @@ class Packer(pickle.Pickler):
             return VALUE, _pickled(value)
         if kind is torch.device:
             return DEVICE, value.type
+        if kind is torch.memory_format:  # Pickle would look for it in any module that has imported torch.
+            return NAMED, str(value).removeprefix("torch.")
         if kind is torch.Generator:
             return GENERATOR, value.device.type, value.get_state().numpy().tobytes()
         if kind is Weights:
@@ -140,11 +142,10 @@ class Packer(pickle.Pickler):
         sender, handles = self._sender, self._sender.handles
         if any(type(tensor) in GLOBAL_CLASSES for tensor in weights):
             return None
-        state = freshness.state_of(weights)
-        number = None if state is None or copies.is_verifying() else handles.number_of(weights, state)
+        number = None if copies.is_verifying() else handles.number_of(weights, freshness.state_of(weights))
         if number is None:
             sender.share(number := handles.new_number(), Weights, list(weights))
-            handles.add(weights, number, freshness.state_of(weights))
+            handles.add(weights, number, freshness.state_of(weights, looks_closer=False))
         return HELD, number
 
 

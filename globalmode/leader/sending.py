@@ -53,7 +53,6 @@ class Sender:
     def __init__(self, link: Link) -> None:
         self.link, self.handles = link, Handles()
         self.ops = ops.Ops(self.handles, self._define)
-        self.clears_casts = False
         self._channel = channel.Sender(link)
         self._held_back: list[tuple[Any, ...]] = []
         self._settings: settings.Settings | None = None
@@ -85,7 +84,8 @@ class Sender:
             if not number or self.link.broken is not None or isinstance(error, Miss):
                 raise
             if isinstance(error, RankMismatchError):  # a fault of ours, after which nothing can be trusted
-                self.link.broken = error
+                places = str(error).rpartition("\n")[0]  # The rest is advice for programs on every rank.
+                self.link.broken = RankMismatchError(f"{places}\nThat is a fault of globalmode's.")
                 raise
             if exceptions.is_shared(error) and errors != agreement.errors_shared():
                 raise
@@ -136,7 +136,8 @@ class Sender:
             if outgoing.renews_weight:  # Otherwise one rank might go on with a cast of the old values.
                 torch.clear_autocast_cache()
             number = self.handles.new_number()
-            written = [self.handles.number_of(getattr(t, "_shard", None)) for t in order.written]
+            targets = [tensor for tensor in order.written if isinstance(tensor, GlobalTensor)]
+            written = [self.handles.number_of(replicas.oldest_sharer(tensor)) for tensor in targets]
             message = Message(
                 number,
                 order.name,
@@ -146,10 +147,10 @@ class Sender:
                 list(filter(None, written)),
                 None if now == self._settings else now,
                 None if line == self._line else line,
-                self.clears_casts,
+                outgoing.renews_weight,
                 messages.random_state() if order.draws else None,
             )
-            self._settings, self._line, self.clears_casts, is_sent = now, line, False, True
+            self._settings, self._line, is_sent = now, line, True
         finally:
             outgoing.close(is_sent=is_sent)
         self._held_back.append(tuple(message))
@@ -174,8 +175,9 @@ class Sender:
         if stamp is not None and self._exposed.get(storage) == (stamp, writes):
             return
         if stamp is None and copies.is_worth_keeping(whole):
-            stamp, _ = freshness.new_stamp(whole)
+            stamp = freshness.new_stamp(whole)
         self._exposed.pop(storage, None)
+        replicas.note_exposed_write(tensor)
         number = self.handles.number_of(replicas.identity_of(tensor))
         self.send(Order("overwrite", (number, whole), once={id(whole): None}, can_wait=True))
         self._exposed[storage] = stamp, writes

@@ -20,7 +20,7 @@ from globalmode.comm.link import Link
 from globalmode.dispatch import gradient_guards, gradients
 from globalmode.engine import commands
 from globalmode.errors import GlobalModeError, PlacementError, RankLostError
-from globalmode.leader import connecting, freshness, processes, signals
+from globalmode.leader import connecting, derived, freshness, processes, signals
 from globalmode.leader.following import Follower
 from globalmode.leader.leading import Leader
 from globalmode.leader.processes import Followers
@@ -214,14 +214,7 @@ def _forget_world() -> None:
 
 @functools.cache
 def _prepare_process() -> None:
-    clear = torch.clear_autocast_cache
-
-    def clear_on_all_ranks() -> None:
-        clear()
-        if _leader is not None:
-            _leader.sender.clears_casts = True
-
-    torch.clear_autocast_cache = clear_on_all_ranks
+    derived.watch()
     signals.postpone_handlers()
     freshness.watch_exports()
     atexit.register(_at_exit)

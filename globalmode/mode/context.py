@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
 from functools import partial
 from typing import Any, TypeVar
 
@@ -188,4 +188,22 @@ _LOCAL: dict[Any, Handler] = {**sources.LOCAL, **moves.HANDLERS}
 _ENABLED: dict[Any, Handler] = {**moves.HANDLERS, **dict.fromkeys(BACKWARD, _backward)}
 _EXPLICIT: dict[Any, Handler] = {**_ENABLED, **sources.EXPLICIT, **auto.COUNTED}
 _AUTO: dict[Any, Handler] = {**_ENABLED, **sources.AUTO, **auto.HANDLERS}
-_HANDLED = frozenset([*_LOCAL, *_EXPLICIT, *_AUTO])
+_HANDLED = {*_LOCAL, *_EXPLICIT, *_AUTO}
+
+
+def wrap_handlers(functions: Iterable[Any], wrapper: Callable[..., Any]) -> None:
+    """Have blocks give these calls to `wrapper(make, func, args, kwargs)`. `make` takes the last two."""
+
+    def wrapped(inner: Handler) -> Handler:
+        return lambda block, func, args, kwargs: wrapper(partial(inner, block, func), func, args, kwargs)
+
+    for func in functions:
+        _HANDLED.add(func)
+        for handlers in _EXPLICIT, _AUTO:
+            handlers[func] = wrapped(handlers.get(func, _unhandled))
+
+
+def _unhandled(block: Block, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if GlobalTensor in map(type, args):  # Any other global tensor is found by its own hook.
+        return call(func, args, kwargs)
+    return func(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""`.to`, `.cuda` and `.cpu` inside a block."""
+"""`.to`, `.cuda`, `.cpu` and `.pin_memory` inside a block."""
 
 from typing import Any
 
@@ -83,4 +83,15 @@ def _parse_to(block: Block, func: Any, args: Any, kwargs: dict[str, Any]) -> Any
     return func(*args, **kwargs)
 
 
-HANDLERS = {Tensor.to: _to, Tensor.cuda: _cuda, Tensor.cpu: _cpu, _torch.parse_to: _parse_to}
+def _pin_memory(block: Block, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Where the CPU stands in for CUDA, there is nothing to pin memory for."""
+    return args[0].clone() if world.device_type("cuda") == "cpu" else func(*args, **kwargs)
+
+
+HANDLERS = {
+    Tensor.to: _to,
+    Tensor.cuda: _cuda,
+    Tensor.cpu: _cpu,
+    Tensor.pin_memory: _pin_memory,
+    _torch.parse_to: _parse_to,
+}

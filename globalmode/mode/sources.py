@@ -53,6 +53,8 @@ def _local(block: Block, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Only the device changes: any index means this rank's."""
     if kwargs.get("device") is not None:
         kwargs = kwargs | {"device": own_device(kwargs["device"])}
+    if kwargs.get("pin_memory") and world.device_type("cuda") == "cpu":
+        kwargs = kwargs | {"pin_memory": False}
     if block.is_enabled and _has_global(args, kwargs):
         return call(func, args, kwargs)
     return func(*args, **kwargs)

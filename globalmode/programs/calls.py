@@ -9,7 +9,7 @@ import os
 import sys
 import threading
 import warnings
-from collections import deque
+from collections import OrderedDict, deque
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from weakref import ref
@@ -85,7 +85,7 @@ class Sites(dict[Any, _Site]):
         return Sites(None, self.is_marked)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return tuple, ()
+        return OrderedDict, ()  # Unlike `dict`, `torch.load` allows it.
 
 
 def sites_of(module: nn.Module) -> Sites:
@@ -185,8 +185,8 @@ def _replay_or_run(module: nn.Module, sites: Sites, site: _Site, block: Block, a
 
 
 def _is_watched() -> bool:
-    """Whether a debugger, a profiler or another library's mode wants to see the Python run."""
-    if sys.gettrace() or sys.getprofile() or _torch.count_dispatch_modes():
+    """Whether a debugger, a profiler, anomaly detection or another library's mode wants to see the Python."""
+    if sys.gettrace() or sys.getprofile() or torch.is_anomaly_enabled() or _torch.count_dispatch_modes():
         return True
     modes = _torch.function_modes()
     return not all(isinstance(mode, OpenBlocks) or guards.is_default_device_mode(mode) for mode in modes)

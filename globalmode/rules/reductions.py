@@ -55,7 +55,7 @@ def mean(x: Tensor, dim: Dim = None, keepdim: bool = False, *, dtype: torch.dtyp
 
 @rule_for(
     "all.default all.dim any.default any.dim amax amin argmax argmin logsumexp.default max.default",
-    "min.default prod.default prod.dim_int std.correction var.correction",
+    "min.default prod.default prod.dim_int std.correction var.correction _is_all_true _is_any_true",
 )
 def one_result(x: Tensor, dim: Dim = None, /, keepdim: bool = False, **_: Any) -> Rule:
     return reduction(x, dim, keepdim)

@@ -58,8 +58,18 @@ def overwrite_exposed(tensor: GlobalTensor, whole: Tensor) -> None:
             once = tuple(slice(None) if stride else slice(1) for stride in target.stride())
             with torch.inference_mode(target.is_inference()):
                 target.data[once].copy_(whole[once])
-    storage.seen = None
-    storage.version += 1
+    note_exposed_write(tensor)
+
+
+def note_exposed_write(tensor: GlobalTensor) -> None:
+    """Have what was copied from the `exposed_memory` copied again."""
+    tensor._shard.shared_storage().seen = None
+
+
+def oldest_sharer(tensor: GlobalTensor) -> object:
+    """The identity of the oldest living tensor with this one's memory."""
+    storage = tensor._shard.storage
+    return tensor._shard if storage is None else next(storage.shards())
 
 
 def living_tensors() -> list[list[GlobalTensor]]:

@@ -81,6 +81,7 @@ def test_an_ordinary_script(way, trained, tmp_path):
 def test_a_script_that_hard_codes_cuda_runs_on_cpu_ranks(tmp_path):
     source = (SCRIPTS / "hard_coded_cuda.py").read_text()
     on_cpu = re.sub(r'"cuda(:0)?"', '"cpu"', source).replace(".cuda", ".cpu")
+    on_cpu = on_cpu.replace(".pin_memory()", "").replace(", pin_memory=True", "")
     expected = python(write(tmp_path / "one" / "script.py", on_cpu), cwd=tmp_path / "one")
     done = globalmode("run", "-n", 2, "--device", "cpu", SCRIPTS / "hard_coded_cuda.py", cwd=tmp_path)
     assert done.returncode == expected.returncode == 0, done.stderr

@@ -10,7 +10,8 @@ all ranks use it; if one does so alone, they stop with the error for ranks that 
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 from weakref import ref
 
@@ -39,19 +40,27 @@ class _Accumulator:
         self._leaves: dict[int, Tensor] = {}  # of this pass
         self._first: Callable[[], object] = lambda: None  # the memory of the weight that a pass began with
         self._pass: int | None = None
-        self._is_counting = self._was_used = self._defers = False
+        self._is_counting = self._was_used = self._defers = self._takes_all = False
         self._passes = 0  # since the gradients were last used
         self._expected = 1
 
-    def abandon(self) -> None:
-        """Forget a pass that has failed, and whose leaves are dropped."""
-        self._guards.clear()
-        self._terms, self._ready, self._started, self._leaves, self._pass = {}, {}, [], {}, None
+    @contextmanager
+    def for_tape(self, takes_all: bool) -> Iterator[None]:
+        """Around a pass under a leader, whose leaves are stand-ins. If it fails, nobody wants their sums."""
+        self._takes_all = takes_all
+        try:
+            yield
+        finally:
+            self._takes_all = False
+            self._guards.clear()
+            self._terms, self._ready, self._started, self._leaves, self._pass = {}, {}, [], {}, None
 
     def takes(self, leaf: Tensor) -> bool:
         """Whether autograd would do no more with this tensor's gradient than add it to a plain `.grad`."""
-        if type(leaf) not in (Tensor, torch.nn.Parameter) or not _torch.only_accumulates(leaf):
+        if type(leaf) not in (Tensor, torch.nn.Parameter):
             return False
+        if self._takes_all or not _torch.only_accumulates(leaf):
+            return self._takes_all
         held = _torch.grad_property.__get__(leaf)
         return held is None or id(leaf) in self._guards.leaves or buckets.is_own_memory(held)
 

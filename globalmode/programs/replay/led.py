@@ -143,31 +143,29 @@ def _without_autocast_cache() -> Iterator[None]:
         torch.set_autocast_cache_enabled(was_enabled)
 
 
-def backward(tape: Tape, grads: list[Any], keeps: bool, is_plain: bool, second: Tape | None) -> list[Any]:
-    """On every rank: the gradients of the tape's leaves. With `second`, their graph goes on that tape."""
+def backward(tape: Tape, grads: list[Any], keeps: bool, sums: bool, second: Tape | None) -> list[Any]:
+    """On every rank: the gradient of each of the tape's leaves, and then what was summed for each.
+
+    With `sums`, plain weights' gradients are summed while the pass goes on. With `second`, the gradients'
+    own graph goes on that tape. Autograd stores none of them: the leader's pass is nested in another, and
+    would reach the leaves in another order than a follower's.
+    """
     if tape.edges is None:
         raise GlobalModeError("the forward pass of this backward() has failed in another rank's rows.")
     if second is not None:
-        second.leaves, tape.is_kept = list(tape.leaves), True
+        second.leaves, tape.is_kept, second.is_kept = list(tape.leaves), True, True
         grads = list(map(second.leaf_for, grads))
     pairs = [(edge, grad) for edge, grad in zip(tape.edges, grads) if edge is not None and grad is not None]
     edges, given = [edge for edge, _ in pairs], [grad for _, grad in pairs]
-    keeps = keeps or tape.is_kept
-    try:
-        with torch.autograd.set_multithreading_enabled(False):  # Another thread would be outside the command.
-            if is_plain or not pairs:  # Weights' gradients are then summed while the pass goes on.
-                torch.autograd.backward(edges, given, keeps)
-                return list(map(_take_gradient, tape.leaves))
-            results = torch.autograd.grad(
-                edges, tape.leaves, given, keeps, second is not None, allow_unused=True
-            )
-    except Exception:
-        accumulator.abandon()
-        raise
+    results: Sequence[Any] = [None] * len(tape.leaves)
+    # Another thread would be outside the command.
+    with torch.autograd.set_multithreading_enabled(False), accumulator.for_tape(sums):
+        if pairs:
+            keeps = keeps or tape.is_kept
+            results = torch.autograd.grad(edges, tape.leaves, given, keeps, bool(second), allow_unused=True)
     if second is not None:
         second.record(results)
-        second.is_kept = True
-    return list(map(_without_history, results))
+    return [*map(_without_history, results), *map(_take_gradient, tape.leaves)]
 
 
 def _take_gradient(leaf: Tensor) -> Tensor | None:
@@ -192,8 +190,9 @@ class _Node(torch.autograd.Function):
     def backward(ctx: Any, *grads: Any) -> Any:
         second = Tape() if torch.is_grad_enabled() else None
         with _torch.no_torch_function():
-            keeps, is_plain = _torch.keeps_graph(), _torch.is_plain_backward()
-            results = commands.replay(backward, ctx.tape, list(grads), keeps, is_plain, second)
-            if second is not None and second.edges is not None:
+            keeps, sums, count = _torch.keeps_graph(), _torch.is_plain_backward(), len(ctx.tape.leaves)
+            both = commands.replay(backward, ctx.tape, list(grads), keeps, sums, second)
+            results = [b if a is None else a if b is None else a + b for a, b in zip(both, both[count:])]
+            if second is not None:
                 results = _attached(second, results, [*ctx.saved_tensors, *filter(_needs_grad, grads)])
         return None, None, *results
