@@ -4,7 +4,7 @@
     curl -o fox.png 'http://127.0.0.1:8000/image?prompt=a+red+fox&count=2&steps=10&seed=1'
     curl http://127.0.0.1:8000/status
 
-It differs from the one-process server in the `with gm.start()` line. Only this process listens, and its
+It differs from the one-process server in the calls of `gm.start()`. Only this process listens, and its
 threads share the followers. `gm.trace()` is here just for /status.
 """
 
@@ -47,9 +47,9 @@ def parse_request(query: str) -> dict:
 
 
 class Server(ThreadingHTTPServer):
-    def __init__(self, port: int, pipe: StableDiffusionPipeline) -> None:
+    def __init__(self, port: int, pipe: StableDiffusionPipeline, ranks: int | None) -> None:
         super().__init__(("127.0.0.1", port), Handler)
-        self.pipe = pipe
+        self.pipe, self.ranks = pipe, ranks
         self.lock = threading.Lock()  # A pipeline keeps the state of a call in itself and its scheduler.
         self.flops = self.split_flops = 0
 
@@ -57,7 +57,11 @@ class Server(ThreadingHTTPServer):
         """A PNG of `count` pictures side by side."""
         generator = torch.Generator().manual_seed(seed)
         with self.lock, gm.trace() as trace:
-            images = self.pipe([prompt] * count, num_inference_steps=steps, generator=generator).images
+            try:
+                images = self.pipe([prompt] * count, num_inference_steps=steps, generator=generator).images
+            except (gm.RankLostError, gm.RankTimeoutError):
+                gm.start(self.ranks)  # This request fails, and the next has new followers.
+                raise
             self.flops += trace.flops
             self.split_flops += trace.split_flops
         png = io.BytesIO()
@@ -133,7 +137,7 @@ def main() -> None:
             )
     pipe.set_progress_bar_config(disable=True)
     try:
-        server = Server(args.port, pipe)
+        server = Server(args.port, pipe, args.ranks)
     except (OSError, OverflowError) as error:
         parser.exit(1, f"cannot listen on port {args.port}: {error}\nChoose another with --port.\n")
 

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -63,6 +64,12 @@ def one_process_pictures():
         yield np.hstack(pipe([prompt] * count, num_inference_steps=steps, generator=generator).images)
 
 
+def assert_shows(answer, picture):
+    status, body = answer
+    assert status == 200, body
+    np.testing.assert_allclose(np.asarray(Image.open(io.BytesIO(body)), dtype=int), picture, rtol=0, atol=1)
+
+
 def test_the_server_gives_concurrent_requests_the_pictures_of_one_process(tmp_path):
     command = [sys.executable, EXAMPLES / "image_server.py"]
     with started("--tiny", "--ranks", 2, "--port", 0, command=command, cwd=tmp_path) as server:
@@ -76,15 +83,21 @@ def test_the_server_gives_concurrent_requests_the_pictures_of_one_process(tmp_pa
             answers = list(pool.map(lambda path: get(port, path), paths))
         for (status, body), (wanted, complaint) in zip(answers, BAD_REQUESTS.values()):
             assert status == wanted and complaint in json.loads(body)["error"]
-        for (status, body), picture in zip(answers[len(BAD_REQUESTS) :], expected):
-            assert status == 200, body
-            np.testing.assert_allclose(np.asarray(Image.open(io.BytesIO(body)), dtype=int), picture, atol=1)
+        for answer, picture in zip(answers[len(BAD_REQUESTS) :], expected):
+            assert_shows(answer, picture)
         report = json.loads(get(port, "/status")[1])
         assert report["ranks"] == 2 and report["share_split"] >= 0.9
 
+        # A follower's death costs one request.
+        os.kill(follower, signal.SIGKILL)
+        status, body = get(port, paths[-1])
+        assert status == 500 and json.loads(body)["error"].startswith("RankLostError")
+        assert_shows(get(port, paths[-1]), expected[-1])
+        (follower,) = children(server.pid)
+
         server.send_signal(signal.SIGINT)
         done = finish(server)
-        assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
+        assert done.returncode == 0, done.stderr
         assert state(follower) is None
 
 

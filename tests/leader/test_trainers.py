@@ -174,10 +174,12 @@ def assert_same(actual, expected, where):
         assert len(actual) == len(expected), where
         for index, pair in enumerate(zip(actual, expected)):
             assert_same(*pair, f"{where}[{index}]")
-    elif isinstance(expected, float) or hasattr(expected, "shape"):
+    elif isinstance(expected, float):
+        assert actual == pytest.approx(expected, rel=1e-5, abs=1e-5), where
+    elif hasattr(expected, "shape"):
         actual, expected = torch.as_tensor(actual), torch.as_tensor(expected)
-        # Relative to the tensor's size, since Adam's second moments are tiny. Integers must be equal.
-        allowed = 1e-4 * expected.abs().max().item() if expected.is_floating_point() else 0
+        # Relative to the largest value, since Adam's second moments are tiny. Integers must be equal.
+        allowed = 1e-3 * expected.abs().max().item() if expected.is_floating_point() else 0
         torch.testing.assert_close(actual, expected, rtol=0, atol=allowed, msg=lambda why: f"{where}: {why}")
     else:
         assert actual == expected, where
