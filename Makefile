@@ -20,13 +20,16 @@ lint: .venv/.dev
 	$(BIN)/mypy
 
 fuzz: .venv/.dev
-	GLOBALMODE_PROGRAMS=200 $(BIN)/pytest -q tests/core/test_random_ops.py tests/programs/test_random_modules.py
+	GLOBALMODE_PROGRAMS=200 $(BIN)/pytest -q tests/core/test_random_ops.py tests/programs/test_random_modules.py \
+	  tests/leader/test_values.py
 
 bench: .venv/.dev
 	$(RUN) -n 2 --device cpu -m benchmarks.speed --chart docs/speed.png
 	$(RUN) -n 2 --device cpu -m benchmarks.steady
 	for ranks in 2 4 8; do $(RUN) -n $$ranks --device cpu -m benchmarks.traffic || exit; done
 	$(BIN)/python -m benchmarks.traffic
+	$(BIN)/python -m benchmarks.leader
+	$(BIN)/python -m benchmarks.leader_steady
 	$(RUN) -n 2 --device cpu benchmarks/boxing.py
 	$(BIN)/python -m benchmarks.fusion_host
 

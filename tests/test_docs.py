@@ -5,6 +5,8 @@ import doctest
 import importlib
 import re
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -26,10 +28,17 @@ def examples(page):
     return "\n".join(lines)
 
 
+LEADING = [page for page in PAGES if "gm.start(" in examples(page)]
+ON_EVERY_RANK = [page for page in PAGES if examples(page).strip() and page not in LEADING]
+
+
+@pytest.mark.parametrize("page", LEADING, ids=lambda page: page.name)
+def test_examples_that_start_followers_run(page, tmp_path):
+    subprocess.run([sys.executable, "-c", examples(page)], cwd=tmp_path, check=True, timeout=120)
+
+
 @on_ranks(2)
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if examples(page).strip()], ids=lambda page: page.name
-)
+@pytest.mark.parametrize("page", ON_EVERY_RANK, ids=lambda page: page.name)
 def test_examples_run(page, tmp_path):
     program = tmp_path / f"rank{gm.rank()}" / f"{page.stem}.py"
     program.parent.mkdir()

@@ -1,12 +1,17 @@
 """Noticing writes to a storage, by way of torch's copy-on-write tensors."""
 
 from collections.abc import Callable
+from operator import methodcaller
 
 import torch
 from torch import Tensor
 
 is_armed: Callable[[Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 """Whether nothing has asked for a writable pointer to the tensor's storage since `arm`."""
+address: Callable[[Tensor], int] = methodcaller(
+    "const_data_ptr" if hasattr(Tensor, "const_data_ptr") else "data_ptr"
+)
+"""`data_ptr()` for whoever does not write to an armed storage, and so should not seem to."""
 
 
 def arm(tensor: Tensor) -> bool:
@@ -34,7 +39,7 @@ def move_to_own_memory(tensor: Tensor) -> None:
         storage._swap_data_ptr_(storage.clone())
 
 
-def bytes_at(address: int, size: int) -> Tensor:
+def bytes_at(start: int, size: int) -> Tensor:
     """Host memory that somebody else owns. Handing it to gloo does not count as a write to theirs."""
-    storage = torch._C._construct_storage_from_data_pointer(address, torch.device("cpu"), size)
+    storage = torch._C._construct_storage_from_data_pointer(start, torch.device("cpu"), size)
     return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)

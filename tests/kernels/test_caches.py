@@ -12,6 +12,7 @@ import torch
 from globalmode_kernels.ops import gated_residual, host_scalar_add
 from globalmode_kernels.runtime import cache, nvrtc, program
 
+from globalmode._torch import storages
 from tests.kernels import cases
 
 CHANGES = {
@@ -33,6 +34,14 @@ def test_a_plan_serves_only_calls_like_its_own(emulator, change, order):
     for x, y, gate in [args, CHANGES[change](*args)][::order] * 2:
         cases.assert_rounded_once(gk.gated_residual(x, y, gate), x.double() + gate * y.double(), x.dtype)
     assert len(emulator.launches) == 4
+
+
+@pytest.mark.skipif(not hasattr(torch.Tensor, "const_data_ptr"), reason="needs a later torch")
+def test_a_launch_does_not_look_like_a_write_to_its_operands(emulator):
+    args = [torch.randn(2, 4, 8) for _ in range(3)]
+    assert all(map(storages.arm, args))
+    assert torch.equal(gk.gated_residual(*args), gk.gated_residual(*args))
+    assert len(emulator.launches) == 2 and all(map(storages.is_armed, args))
 
 
 def test_a_replay_skips_the_checks_and_holds_no_tensor(emulator):

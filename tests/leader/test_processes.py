@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -258,3 +259,11 @@ def test_gpus(gpus, script, tmp_path):
     result = globalmode("script.py", cwd=tmp_path, **PYTHON, **simulated_cuda.environment(gpus=4))
     assert result.returncode == 0, result.stderr
     assert json.loads(result.stdout) == ([1, 2, 3] if "," in gpus else [2, 2, 2])
+
+
+def test_the_check_for_real_gpus():
+    check = partial(globalmode, "-m", "tests.gpu.leader", cwd=Path(__file__).parents[2], **PYTHON)
+    assert "the check passed" in (result := check("cpu", 6)).stdout, result.stderr
+    # The stand-in has no backward pass. Its memory cannot be watched, so weights are sent at every call.
+    result = check("cuda", 0, **simulated_cuda.environment(gpus=2))
+    assert "the values are right" in result.stdout, result.stderr

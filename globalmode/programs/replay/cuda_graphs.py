@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from globalmode._torch.storages import address
 from globalmode.comm import agreement, tracing
 from globalmode.programs.graph import UNREAD, Graph
 from globalmode.programs.replay.plan import Plan
@@ -53,7 +54,7 @@ class CudaGraph:
         self._key: list[Any] | None = None
 
     def __call__(self, inputs: Sequence[Tensor], state: Sequence[Tensor]) -> tuple[list[Any], list[int]]:
-        key = [_settings(), *[_piece(tensor).data_ptr() for tensor in state]]
+        key = [_settings(), *[address(_piece(tensor)) for tensor in state]]
         with torch.inference_mode(False), torch.no_grad():
             if key != self._key:
                 self._inputs = list(map(_copy, inputs))

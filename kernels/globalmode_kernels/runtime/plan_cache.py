@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, is_grad_enabled
 
 from globalmode._torch.fusion import tensor_guard
+from globalmode._torch.storages import address
 from globalmode_kernels.runtime.plan import Plan
 from globalmode_kernels.runtime.program import PACK_BYTES
 
@@ -35,13 +36,13 @@ def _getter(positions: list[int]) -> Getter:
 def _key(tensors: tuple[Tensor, ...], constants: tuple[Any, ...]) -> Hashable:
     bits = 0
     for tensor in tensors:
-        bits |= tensor.data_ptr()
+        bits |= address(tensor)
     offsets = bits % PACK_BYTES and tuple(map(_offset, tensors))
     return tensors[0].shape, offsets, is_grad_enabled(), constants
 
 
 def _offset(tensor: Tensor) -> int:
-    return tensor.data_ptr() % PACK_BYTES
+    return address(tensor) % PACK_BYTES
 
 
 class PlanCache:

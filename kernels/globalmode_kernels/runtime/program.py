@@ -9,6 +9,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import torch
 
+from globalmode._torch.storages import address
+
 SOURCES = Path(__file__).parent.parent / "cuda"
 BLOCK = 256
 """Threads per block, as in common.cuh."""
@@ -74,7 +76,7 @@ def packed(args: Iterable[Any]) -> tuple[np.generic, ...]:
 
 
 def _pointer(tensor: torch.Tensor) -> np.uint64:
-    return _unsigned(tensor.data_ptr())
+    return _unsigned(address(tensor))  # A kernel writes only to tensors that it has allocated.
 
 
 # Addresses repeat from step to step, and looking a NumPy scalar up is faster than making it.
@@ -94,7 +96,7 @@ def pack_width(tensors: Sequence[torch.Tensor | None], *steps: int) -> int:
     itemsize = tensors[0].itemsize
     bits = 0
     for tensor in tensors:
-        bits |= 0 if tensor is None else tensor.data_ptr()
+        bits |= 0 if tensor is None else address(tensor)
     for step in steps:
         bits |= step * itemsize
     return 1 if bits % PACK_BYTES else PACK_BYTES // itemsize
