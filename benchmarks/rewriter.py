@@ -99,7 +99,7 @@ SHAPES = {
 
 def growth(lines=(2500, 20000)):
     def convert(source):
-        return unified_diff(source, rewrite_source(source).source, b"big.py")
+        return unified_diff(source, rewrite_source(source, effects=True).source, b"big.py")
 
     print(f"Microseconds per line to rewrite and diff, at {lines[0]:,} and {lines[1]:,} lines")
     for name, (start, unit) in SHAPES.items():

@@ -1,7 +1,6 @@
 """What `speed.py` times. Each workload is the same job done in several ways, which must agree."""
 
 import copy
-import ctypes
 import functools
 import itertools
 import math
@@ -12,11 +11,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from accelerate import PartialState
-from diffusers import FluxTransformer2DModel
 from transformers import (
-    AutoModel,
-    AutoModelForCausalLM,
-    AutoTokenizer,
     BertConfig,
     BertModel,
     LlamaConfig,
@@ -26,8 +21,8 @@ from transformers import (
 )
 
 import globalmode as gm
+from benchmarks import jobs
 from examples import tiny_models
-from examples.ddpm import pretrained
 from globalmode import sbp
 
 OURS, ALONE, BY_HAND, DDP, DTENSOR = "globalmode", "one process", "split by hand", "DDP", "DTensor"
@@ -73,10 +68,6 @@ def data_parallel_ways(job, items):
     return {ALONE: alone, THREADS: threaded, BY_HAND: by_hand, OURS: ours}
 
 
-def generators(seeds):
-    return [torch.Generator().manual_seed(seed) for seed in seeds]
-
-
 def tiny_unet():
     from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
     from torch.distributed.tensor.experimental import implicit_replication
@@ -109,15 +100,15 @@ def tiny_unet():
 
 
 def ddpm():
-    pipe = pretrained()
-    pipe.set_progress_bar_config(disable=True)
+    return Workload("DDPM, batch 8", data_parallel_ways(*jobs.ddpm()), tolerance=1e-3)
 
-    def job(seeds):
-        return torch.from_numpy(
-            pipe(len(seeds), generators(seeds), num_inference_steps=3, output_type="np").images
-        )
 
-    return Workload("DDPM, batch 8", data_parallel_ways(job, list(range(8))), tolerance=1e-3)
+def embeddings():
+    return Workload("MiniLM, 256 sentences", data_parallel_ways(*jobs.minilm()), rounds=7)
+
+
+def generate():
+    return Workload("distilgpt2 generate, batch 64", data_parallel_ways(*jobs.generate()), tolerance=0)
 
 
 def stable_diffusion(count, steps):
@@ -127,7 +118,7 @@ def stable_diffusion(count, steps):
     def job(items):
         seeds, prompts = zip(*items)
         images = pipe(
-            list(prompts), generator=generators(seeds), num_inference_steps=steps, output_type="np"
+            list(prompts), generator=jobs.generators(seeds), num_inference_steps=steps, output_type="np"
         ).images
         return torch.from_numpy(images)
 
@@ -135,49 +126,8 @@ def stable_diffusion(count, steps):
     return Workload(f"Stable Diffusion, {count} prompt{'s' * (count > 1)}", data_parallel_ways(job, items))
 
 
-def sentences(count):
-    things = ["harbour", "orchard", "library", "glacier", "market", "station", "garden", "bridge"]
-    return [
-        f"On day {i + 10} we walked from the {things[i % 8]} to the old {things[i // 8 % 8]}"
-        for i in range(count)
-    ]
-
-
-def embeddings():
-    name = "sentence-transformers/all-MiniLM-L6-v2"
-    tokenizer, model = AutoTokenizer.from_pretrained(name), AutoModel.from_pretrained(name)
-
-    @torch.no_grad()
-    def job(texts):
-        batch = tokenizer(texts, padding=True, return_tensors="pt")
-        mask = batch["attention_mask"][..., None]
-        return F.normalize((model(**batch).last_hidden_state * mask).sum(1) / mask.sum(1))
-
-    return Workload("MiniLM, 256 sentences", data_parallel_ways(job, sentences(256)), rounds=7)
-
-
-def generate():
-    name = "distilbert/distilgpt2"
-    tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
-    tokenizer.pad_token = tokenizer.eos_token
-    model = AutoModelForCausalLM.from_pretrained(name)
-
-    def job(texts):
-        batch = tokenizer(texts, padding=True, return_tensors="pt")
-        return model.generate(**batch, max_new_tokens=20, pad_token_id=tokenizer.eos_token_id)[:, -20:]
-
-    return Workload("distilgpt2 generate, batch 64", data_parallel_ways(job, sentences(64)), tolerance=0)
-
-
-def keep_freed_memory():
-    """As a GPU's allocator does. Otherwise one way pays for the pages that glibc returns after the other."""
-    trim_threshold, mmap_max = -1, -4
-    ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
-    ctypes.CDLL(None).mallopt(mmap_max, 0)
-
-
 def resnet(images_per_rank):
-    keep_freed_memory()
+    jobs.keep_freed_memory()
     torch.manual_seed(0)
     model = ResNetForImageClassification(ResNetConfig(num_labels=1000)).eval()  # eval() freezes BatchNorm
     wrapped = torch.nn.parallel.DistributedDataParallel(copy.deepcopy(model))
@@ -219,18 +169,8 @@ def narrow(name, model, inputs, output):
 
 
 def flux():
-    torch.manual_seed(0)
-    sizes = {"attention_head_dim": 16, "joint_attention_dim": 32, "pooled_projection_dim": 32}
-    model = FluxTransformer2DModel(in_channels=4, num_attention_heads=2, axes_dims_rope=(4, 4, 8), **sizes)
-    rows = gm.world_size()
-    inputs = {
-        "hidden_states": torch.randn(rows, 16, 4),
-        "encoder_hidden_states": torch.randn(rows, 8, 32),
-        "pooled_projections": torch.randn(rows, 32),
-        "timestep": torch.rand(rows),
-    }
-    ids = {"img_ids": torch.randn(16, 3), "txt_ids": torch.randn(8, 3)}
-    return narrow("narrow Flux, 57 blocks", model.eval(), inputs, lambda m, given: m(**given, **ids).sample)
+    model, inputs, ids = jobs.narrow_flux(gm.world_size())
+    return narrow("narrow Flux, 57 blocks", model, inputs, lambda m, given: m(**given, **ids).sample)
 
 
 def bert():
