@@ -23,6 +23,7 @@ JOBS = {  # each with its name and its rounds
     "ddpm": ("DDPM, batch 8", 7),
     "minilm": ("MiniLM, 256 sentences", 11),
     "flux": ("narrow Flux, 57 blocks, 10 steps", 15),
+    "flux-op-by-op": ("the same, op by op", 3),
     "generate": ("distilgpt2 generate, batch 64", 7),
     "resnet8": ("ResNet-50 step, 4 per rank", 11),
     "resnet32": ("ResNet-50 step, 16 per rank", 5),
@@ -38,13 +39,15 @@ def turn(processes):
     return max(seconds), np.concatenate(results)
 
 
-def compare(job, rounds):
+def compare(name, rounds):
+    job, _, is_op_by_op = name.partition("-")
+    variables = ENVIRONMENT | {"GLOBALMODE_DATA_PARALLEL": "0" if is_op_by_op else "1"}
     with ExitStack() as stack:
 
         def start(command, part, parts):
             words = [*command, "-m", "benchmarks.jobs", job, str(part), str(parts)]
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-            return stack.enter_context(subprocess.Popen(words, env=ENVIRONMENT, text=True, **pipes))
+            return stack.enter_context(subprocess.Popen(words, env=variables, text=True, **pipes))
 
         sides = [start([*RUN, "--leader"], 0, 1)], [start([sys.executable], part, 2) for part in range(2)]
         for _ in range(WARM_CALLS):

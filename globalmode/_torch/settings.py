@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import lru_cache
+from itertools import starmap
+from operator import call
 from typing import Any, NamedTuple
 
 import torch
@@ -63,8 +65,8 @@ def current() -> Settings:
         backward.in_backward(),
         _C._dispatch_tls_local_exclude_set().raw_repr(),
         (depth > 0, torch.get_autocast_dtype("cpu"), torch.get_autocast_dtype("cuda")),
-        [get() for get in _GETTERS],
-        [_C._get_fp32_precision_getter(*pair) for pair in _PRECISIONS],
+        list(map(call, _GETTERS)),
+        list(starmap(_C._get_fp32_precision_getter, _PRECISIONS)),
     )
 
 

@@ -22,11 +22,13 @@ from globalmode.leader import channel, copies, freshness, messages, ops
 from globalmode.leader.handles import Handles
 from globalmode.leader.messages import Message
 from globalmode.leader.packing import Packer
+from globalmode.programs import budget
 from globalmode.programs.replay.pieces import Miss
 from globalmode.tensor import replicas
 from globalmode.tensor.global_tensor import GLOBAL_CLASSES, GlobalTensor
 from globalmode.tensor.sharding import Sharding
 
+_SECONDS_PER_COMMAND = 1e-4  # about what sending one costs
 _MOST_HELD_BACK = 32
 _CHEAP_ELEMENTS = 1 << 17
 """An op on fewer elements can wait for the next message, which would cost more than the op."""
@@ -77,6 +79,7 @@ class Sender:
             number, errors = self.send(order), agreement.errors_shared()
             digest.begin_command(number)
             commands.count_as_led()
+            budget.earn(_SECONDS_PER_COMMAND)
 
         try:
             result = own(send)

@@ -62,6 +62,7 @@ class Program:
     open_forms: list[tuple[Any, ...]]
     numbers: list[str | None]
     """The numbers among the arguments. None stands for one that is left open."""
+    seconds_op_by_op: float
 
     @property
     def is_dynamic(self) -> bool:
@@ -80,8 +81,10 @@ class Program:
     def replay(self, call: "Call") -> Any:
         arguments = call.arguments
         numbers = [number for number, fixed in zip(arguments.numbers, self.numbers) if fixed is None]
-        replay = led.replay if world.is_led else commands.replay
+        replay, start = led.replay if world.is_led else commands.replay, time.perf_counter()
         outputs = replay(self.replayer, arguments.tensors + numbers)
+        if not self.is_dynamic:  # Half of the gain, since the recorded call may have been a slow one.
+            budget.earn((self.seconds_op_by_op - (time.perf_counter() - start)) / 2)
         return self.effects.apply(arguments.objects, outputs)
 
 
@@ -199,7 +202,8 @@ class Recording:
             if world.is_led:
                 led.check(replayer)
         numbers = [None if is_symbol(number) else repr(number) for number in arguments.numbers]
-        return Program(replayer, snapshot, effects, call.structure, call.forms, call.open_forms, numbers)
+        forms = call.structure, call.forms, call.open_forms
+        return Program(replayer, snapshot, effects, *forms, numbers, recorder.seconds_in_ops)
 
     @without_collection()
     def rehearse(self, earlier: Program) -> Program | None:

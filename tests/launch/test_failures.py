@@ -35,7 +35,8 @@ def run_with_rank_one(statement, folder, *options, ranks=2):
     return result
 
 
-def test_exception_on_every_rank_reads_as_under_python(tmp_path):
+@pytest.mark.parametrize("way", ["--leader", "--every-rank"])
+def test_exception_on_every_rank_reads_as_under_python(way, tmp_path):
     write(
         tmp_path / "script.py",
         """
@@ -53,7 +54,7 @@ def test_exception_on_every_rank_reads_as_under_python(tmp_path):
         """,
     )
     plain = subprocess.run([sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True)
-    result = globalmode("run", "-n", 2, "script.py", cwd=tmp_path)
+    result = globalmode("run", "-n", 2, way, "script.py", cwd=tmp_path)
     assert (result.returncode, result.stdout) == (plain.returncode, plain.stdout) == (1, "before\n")
 
     def without_carets(text):
@@ -62,7 +63,8 @@ def test_exception_on_every_rank_reads_as_under_python(tmp_path):
     assert without_carets(result.stderr) == without_carets(plain.stderr)
 
 
-def test_an_error_in_one_ranks_rows_is_shown_once(tmp_path):
+@pytest.mark.parametrize("way", ["--leader", "--every-rank"])
+def test_an_error_in_one_ranks_rows_is_shown_once(way, tmp_path):
     write(
         tmp_path / "script.py",
         """
@@ -71,7 +73,7 @@ def test_an_error_in_one_ranks_rows_is_shown_once(tmp_path):
         torch.nn.Embedding(5, 2)(torch.tensor([[1], [7]]))
         """,
     )
-    result = globalmode("run", "-n", 2, "script.py", cwd=tmp_path)
+    result = globalmode("run", "-n", 2, way, "script.py", cwd=tmp_path)
     assert result.returncode == 1 and result.stderr.startswith("Traceback")
     assert result.stderr.count("IndexError") == 1 and "the rows of rank 1" in result.stderr
 

@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from globalmode.cli import main
-from globalmode.launch import job
 from globalmode.launch.job import Cluster, Job, LaunchError
+from globalmode.leader import processes
 from tests.launch.support import globalmode, write
 
 LISTENING = """
@@ -68,7 +68,7 @@ def test_ranks_share_a_start_and_speak_once(tmp_path):
     for facts in ranks:
         assert facts["same"] == ranks[0]["same"]
         assert (facts["argv"], facts["world"]) == (arguments, 3)
-        assert facts["threads"] <= max(1, job.cores() // 3)
+        assert facts["threads"] <= max(1, processes.cores() // 3)
         assert len(facts["listening"]) >= 2
         assert set(facts["listening"]) == {"0100007F"}
 
@@ -137,7 +137,10 @@ def test_a_script_that_manages_its_own_ranks_keeps_its_random_state(first_lines,
     assert (result.returncode, result.stdout) == (0, f"{[distinct] * 3}\n"), result.stderr
 
 
-def test_summary_and_report_of_a_split_run(tmp_path):
+# Without a leader, each rank sends its half of y: 8 x 256 floats in all. A leader gets one half, and has sent
+# the weights and four rows.
+@pytest.mark.parametrize(("way", "moved"), [("--every-rank", "8.19 kB"), ("--leader", "72.7 kB")])
+def test_summary_and_report_of_a_split_run(way, moved, tmp_path):
     write(
         tmp_path / "a<b>.py",
         """
@@ -154,11 +157,12 @@ def test_summary_and_report_of_a_split_run(tmp_path):
         print(z.shape)
         """,
     )
-    result = globalmode("run", "-n", 2, "--device", "cpu", "--report", "out.html", "a<b>.py", cwd=tmp_path)
+    result = globalmode(
+        "run", "-n", 2, way, "--device", "cpu", "--report", "out.html", "a<b>.py", cwd=tmp_path
+    )
     assert (result.returncode, result.stdout) == (0, "torch.Size([8, 256])\n"), result.stderr
-    # Each rank sends its half of y: 8 x 256 floats in all.
     assert re.fullmatch(
-        r"globalmode: 2 ranks, 100% of the arithmetic split, 8.19 kB moved, "
+        rf"globalmode: 2 ranks, 100% of the arithmetic split, {moved} moved, "
         r"1 fallback \(mine\W+odd\S* at a<b>.py:10\). The busiest rank did 50% of the arithmetic.\n",
         result.stderr,
     )
@@ -258,12 +262,12 @@ def test_bad_command_line(words, expected, tmp_path, monkeypatch, capsys):
 
 
 def test_default_number_of_ranks(monkeypatch):
-    monkeypatch.setattr(job, "cores", lambda: 64)
+    monkeypatch.setattr(processes, "cores", lambda: 64)
     assert Job("a.py").local_ranks(gpus=8) == 8
     assert Job("a.py").local_ranks(gpus=0) == 4
     assert Job("a.py", device="cpu").local_ranks(gpus=8) == 4
     assert Job("a.py", ranks=3).local_ranks(gpus=8) == 3
-    monkeypatch.setattr(job, "cores", lambda: 2)
+    monkeypatch.setattr(processes, "cores", lambda: 2)
     assert Job("a.py").local_ranks(gpus=0) == 2
 
 

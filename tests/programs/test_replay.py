@@ -289,12 +289,13 @@ def test_recording_keeps_to_its_share_of_the_time():
 
     with (
         mock.patch("time.perf_counter", tick),
-        mock.patch.multiple(budget, _start=0.0, spent=0.0, FREE_SECONDS=2),
+        mock.patch.multiple(budget, _start=0.0, spent=0.0, earned=0.0, FREE_SECONDS=2),
     ):
         with global_mode(), gm.trace() as log:
             for _ in range(12):
                 repeated(None, count=WARM)
-                assert budget.spent <= budget.FREE_SECONDS + budget.SHARE * clock[0]
+                assert budget.spent <= budget.FREE_SECONDS + budget.SHARE * clock[0] + budget.earned
+        assert 0 < budget.earned < budget.spent / 2
         assert 0 < len(log.replays) < 12 and log.refusals[0].reason == budget.OUT_OF_TIME
         clock[0] += 100
         assert compare(lambda: repeated(None)).replays

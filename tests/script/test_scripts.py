@@ -59,13 +59,15 @@ def trained(tmp_path_factory):
     return folder, done
 
 
-@pytest.mark.parametrize("way", ["run", "rewritten under torchrun", "rewritten under python"])
+@pytest.mark.parametrize(
+    "way", ["--leader", "--every-rank", "rewritten under torchrun", "rewritten under python"]
+)
 def test_an_ordinary_script(way, trained, tmp_path):
     folder, expected = trained
     work, copy = tmp_path / "work", tmp_path / "copy"
     work.mkdir()
-    if way == "run":
-        done = globalmode("run", "-n", 3, SCRIPTS / "training.py", cwd=work, input=ANSWERS)
+    if way.startswith("--"):
+        done = globalmode("run", "-n", 3, way, SCRIPTS / "training.py", cwd=work, input=ANSWERS)
         assert done.returncode == 3 and "did not recognise" not in done.stderr, done.stderr
         assert not re.search(r"\b0% of the arithmetic", done.stderr)
     else:
@@ -98,13 +100,14 @@ FACTS = """
 """
 
 
+@pytest.mark.parametrize("way", ["--leader", "--every-rank"])
 @pytest.mark.parametrize("target", [["pkg/tool.py"], ["-m", "pkg.tool"], ["-m", "pkg"]])
-def test_a_program_sees_what_it_sees_under_python(target, tmp_path):
+def test_a_program_sees_what_it_sees_under_python(target, way, tmp_path):
     write(tmp_path / "pkg" / "__init__.py", "with open('imports.log', 'a') as f: f.write('x')")
     for name in "tool.py", "__main__.py":
         write(tmp_path / "pkg" / name, FACTS)
     expected = python(*target, "-n", "a b", cwd=tmp_path)
-    done = globalmode("run", "-n", 2, *target, "-n", "a b", cwd=tmp_path)
+    done = globalmode("run", "-n", 2, way, *target, "-n", "a b", cwd=tmp_path)
     assert (done.returncode, json.loads(done.stdout)) == (4, json.loads(expected.stdout)), done.stderr
     if "-m" in target:
         assert (tmp_path / "imports.log").read_text() == "xx"
@@ -143,7 +146,8 @@ def test_only_the_project_is_rewritten_and_other_writes_are_reported(tmp_path):
         installed.keep(1, "one.pt")
     """
     main = write(tmp_path / "project" / "main.py", script)
-    done = globalmode("run", "-n", 2, main, cwd=tmp_path, PYTHONPATH=tmp_path / "project" / "site-packages")
+    installed = tmp_path / "project" / "site-packages"
+    done = globalmode("run", "-n", 2, "--every-rank", main, cwd=tmp_path, PYTHONPATH=installed)
     assert done.returncode == 0, done.stderr
     assert [(tmp_path / name).read_text() for name in ("mine", "added", "installed")] == ["x", "x", "xx"]
     reports = re.findall(r"main\.py:(\d+): (every rank writes '\w+'|eval)", done.stderr)
@@ -196,7 +200,7 @@ def test_a_script_that_imports_globalmode_is_launched_as_it_is(tmp_path):
 def test_a_rewritten_script_runs_under_run_and_enters_no_mode_when_imported(tmp_path):
     script = """
         import sys, torch
-        print(sys.modules["globalmode"].current_global_mode().is_enabled)
+        print("globalmode" in sys.modules and sys.modules["globalmode"].current_global_mode().is_enabled)
         open("log", "a").write("x")
     """
     write(tmp_path / "main.py", script)
