@@ -4,7 +4,6 @@ As a script, `python -m benchmarks.jobs JOB PART PARTS` does that part of the it
 input, and prints the seconds and the result.
 """
 
-import ctypes
 import json
 import sys
 import time
@@ -74,13 +73,6 @@ def generate():
     return job, sentences(64)
 
 
-def keep_freed_memory():
-    """As a GPU's allocator does. Otherwise one way pays for the pages that glibc returns after the other."""
-    trim_threshold, mmap_max = -1, -4
-    ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
-    ctypes.CDLL(None).mallopt(mmap_max, 0)
-
-
 def narrow_flux(rows):
     torch.manual_seed(0)
     sizes = {"attention_head_dim": 16, "joint_attention_dim": 32, "pooled_projection_dim": 32}
@@ -109,7 +101,6 @@ def flux():
 
 def resnet(count):
     """The result is each image's loss. The rate is so low that it hardly matters who sums gradients."""
-    keep_freed_memory()
     torch.manual_seed(0)
     model = ResNetForImageClassification(ResNetConfig(num_labels=1000)).eval()  # eval() freezes BatchNorm
     images, labels = torch.randn(count, 3, 224, 224), torch.randint(1000, (count,))

@@ -1,6 +1,7 @@
 """What `speed.py` times. Each workload is the same job done in several ways, which must agree."""
 
 import copy
+import ctypes
 import functools
 import itertools
 import math
@@ -126,8 +127,15 @@ def stable_diffusion(count, steps):
     return Workload(f"Stable Diffusion, {count} prompt{'s' * (count > 1)}", data_parallel_ways(job, items))
 
 
+def keep_freed_memory():
+    """As a GPU's allocator does. Otherwise one way pays for the pages that glibc returns after the other."""
+    trim_threshold, mmap_max = -1, -4
+    ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+    ctypes.CDLL(None).mallopt(mmap_max, 0)
+
+
 def resnet(images_per_rank):
-    jobs.keep_freed_memory()
+    keep_freed_memory()
     torch.manual_seed(0)
     model = ResNetForImageClassification(ResNetConfig(num_labels=1000)).eval()  # eval() freezes BatchNorm
     wrapped = torch.nn.parallel.DistributedDataParallel(copy.deepcopy(model))

@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import re
+import shutil
 import socket
 import sys
 from pathlib import Path
@@ -59,9 +60,10 @@ def trained(tmp_path_factory):
     return folder, done
 
 
-@pytest.mark.parametrize(
-    "way", ["--leader", "--every-rank", "rewritten under torchrun", "rewritten under python"]
-)
+REWRITTEN = ["under torchrun", "under python", "with the older entry call, under torchrun"]
+
+
+@pytest.mark.parametrize("way", ["--leader", "--every-rank", *REWRITTEN])
 def test_an_ordinary_script(way, trained, tmp_path):
     folder, expected = trained
     work, copy = tmp_path / "work", tmp_path / "copy"
@@ -71,7 +73,11 @@ def test_an_ordinary_script(way, trained, tmp_path):
         assert done.returncode == 3 and "did not recognise" not in done.stderr, done.stderr
         assert not re.search(r"\b0% of the arithmetic", done.stderr)
     else:
-        assert globalmode("rewrite", SCRIPTS, "-o", copy, cwd=work).returncode == 0
+        source = shutil.copytree(SCRIPTS, tmp_path / "source")
+        if "older" in way:
+            entry = "import globalmode.script as gms\ngms.enter_global_mode(__name__)\n"
+            (source / "training.py").write_text(entry + (SCRIPTS / "training.py").read_text())
+        assert globalmode("rewrite", source, "-o", copy, cwd=work).returncode == 0
         launch = torchrun if "torchrun" in way else python
         done = launch(copy / "training.py", cwd=work, input=ANSWERS)
         assert done.returncode == 3 or re.search(r"exitcode\s*: 3", done.stderr), done.stderr
