@@ -33,6 +33,8 @@ if TYPE_CHECKING:
     from globalmode.layouts import Placement as Placement
     from globalmode.leader.session import start as start
     from globalmode.leader.session import stop as stop
+    from globalmode.mapping import imap as imap
+    from globalmode.mapping import map as map
     from globalmode.rules.rule import Rule as Rule
 
 _HOMES = {
@@ -46,6 +48,8 @@ _HOMES = {
     "Placement": "layouts",
     "Rule": "rules.rule",
     "from_dtensor": "dtensor",
+    "imap": "mapping",
+    "map": "mapping",
     "op": "custom_op",
     "placement": "comm.startup",
     "rank": "comm.world",
@@ -58,7 +62,11 @@ _HOMES = {
 }
 
 __all__ = ["GlobalModeError", "LayoutError", "PlacementError", "RankMismatchError", "sbp"]
-__all__ += ["RankLostError", "RankTimeoutError", *_HOMES]
+__all__ += [
+    "RankLostError",
+    "RankTimeoutError",
+    *(name for name in _HOMES if name != "map"),
+]  # a built-in's name
 
 
 def __getattr__(name: str) -> Any:
@@ -69,4 +77,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted(__all__)
+    return sorted({*__all__, *_HOMES})

@@ -24,12 +24,25 @@ def test_stable_diffusion_draws_the_same_pictures_on_two_ranks(tmp_path):
     (tmp_path / "prompts.txt").write_bytes("a fox\r\n\r\ncafé\r\n".encode("utf-8-sig"))
     args = ["stable_diffusion.py", "--tiny", "--steps", "2", "owls", "--prompts-file", "prompts.txt", "--out"]
     run(tmp_path, None, *args, "one")
+    (tmp_path / "two").mkdir()
+    whole = (tmp_path / "one" / "00.png").read_bytes()
+    (tmp_path / "two" / "00.png").write_bytes(whole)
+    (tmp_path / "two" / "01.png").write_bytes((tmp_path / "one" / "01.png").read_bytes()[:300])
+    (tmp_path / "two" / "02.png").write_bytes(whole)  # of another prompt
+    made = (tmp_path / "two" / "00.png").stat().st_mtime_ns
     done = run(tmp_path, 2, *args, "two")
     assert done.stdout.splitlines() == ["two/00.png: owls", "two/01.png: a fox", "two/02.png: café"]
-    assert "99% of the arithmetic split" in done.stderr or "100% of the arithmetic split" in done.stderr
-    for name in "00.png", "01.png", "02.png":
+    assert "gm.map ran 3 items" in done.stderr and ", 1 to 2 on each rank" in done.stderr
+    assert (tmp_path / "two" / "00.png").stat().st_mtime_ns == made
+    for name in "01.png", "02.png", "contact_sheet.png":
         one, two = (np.asarray(Image.open(tmp_path / folder / name), dtype=int) for folder in ("one", "two"))
         assert np.abs(one - two).max() <= 1
+
+
+def test_stable_diffusion_splits_a_batch(tmp_path):
+    done = run(tmp_path, 2, "stable_diffusion.py", "--tiny", "--steps", "2", "owls", "a fox")
+    assert "99% of the arithmetic split" in done.stderr or "100% of the arithmetic split" in done.stderr
+    assert sorted(file.name for file in (tmp_path / "out").iterdir()) == ["00.png", "01.png"]
 
 
 def test_prompt_files_as_editors_save_them(tmp_path):

@@ -26,6 +26,14 @@ def arm(tensor: Tensor) -> bool:
     return is_armed(tensor)
 
 
+def lazy_copy(tensor: Tensor) -> torch.UntypedStorage:
+    """A copy of the tensor's storage. Where torch can, it takes memory of its own only at a write."""
+    try:
+        return torch._lazy_clone(tensor).untyped_storage()
+    except RuntimeError:
+        return tensor.untyped_storage().clone()  # type: ignore[no-any-return]
+
+
 def is_sole_user(tensor: Tensor) -> bool:
     """Whether no tensor but this one and its base uses the storage. A NumPy alias holds one of its own."""
     users = torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)

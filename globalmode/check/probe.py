@@ -16,6 +16,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 
 import globalmode
 from globalmode.check.compare import Comparer, to_numpy
+from globalmode.comm import world
 from globalmode.comm.source_lines import SourceLine
 from globalmode.launch.report.summary import short
 from globalmode.launch.report.tally import users_lines
@@ -58,7 +59,10 @@ class Probe:
         register_module_forward_hook(self._after)
 
     def _is_on(self) -> bool:
-        return self._total < MOST_CALLS and self._owner == (os.getpid(), threading.get_ident())
+        is_own = self._owner == (os.getpid(), threading.get_ident())
+        return (
+            is_own and self._total < MOST_CALLS and not world.is_working_alone()
+        )  # Any rank may get an item.
 
     def _before(self, module: nn.Module, inputs: Any) -> None:
         if not self._is_on():

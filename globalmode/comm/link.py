@@ -23,7 +23,7 @@ from globalmode.errors import GlobalModeError, RankLostError, RankTimeoutError
 Message = tuple[int, torch.Tensor]
 """A peer, and the one-dimensional uint8 tensor that goes to it or is filled by it."""
 
-_ROUND_TAG, _TRANSFER_TAG, SUM_TAG, COMMAND_TAG = range(4)
+_ROUND_TAG, _TRANSFER_TAG, SUM_TAG, COMMAND_TAG, MAIL_TAG = range(5)
 _WIRE_HEADER = struct.Struct("<4q")  # The number of the round, then a Header.
 _LENGTH = struct.Struct("<q")
 
@@ -64,6 +64,8 @@ class Link:
         """A leader sends the commands that it has held back, which its followers need to catch up."""
         self.after_raising: Callable[[], object] = lambda: None
         """A leader calls its followers to a round, to which they might not come for long."""
+        self.reclaim: Callable[[], None] | None = None
+        """While followers work on their own, a leader has to call this before its next command."""
         self.peers = [(self.rank + step) % self.size for step in range(1, self.size)]
         self.room = max(2048, min(64 << 10, (4 << 20) // self.size))
         """The longest body of a round's message, in bytes."""

@@ -62,7 +62,15 @@ class Refusal:
         return f"{self.source}: {self.module} runs op by op, because {self.reason}"
 
 
-Event = Collective | Fallback | Work | Replay | Refusal
+@dataclass(frozen=True)
+class Mapped:
+    """A call of `gm.map`, on the first rank: how many items each rank ran, and in how many seconds."""
+
+    loads: dict[int, tuple[int, float]]
+    seconds: float
+
+
+Event = Collective | Fallback | Work | Replay | Refusal | Mapped
 
 
 class Listener(Protocol):
@@ -103,7 +111,7 @@ class Trace:
             self.replays.append(event.module)
         elif isinstance(event, Refusal):
             self.refusals.append(event)
-        else:
+        elif isinstance(event, Work):
             self.flops += event.flops
             self.own_flops += event.own_flops
             self.split_flops += event.flops * event.is_split

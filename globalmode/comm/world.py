@@ -3,6 +3,8 @@
 import multiprocessing
 import os
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
@@ -26,6 +28,35 @@ is_led = False
 """Whether the first rank alone runs the program, and the others follow its commands."""
 
 
+class _Thread(threading.local):
+    is_alone = False
+
+
+_thread = _Thread()
+
+
+@contextmanager
+def working_alone() -> Iterator[None]:
+    """For code that no other rank runs, as in `gm.map`: it is local, and its files are its own."""
+    was_alone, _thread.is_alone = _thread.is_alone, True
+    try:
+        yield
+    finally:
+        _thread.is_alone = was_alone
+
+
+def is_working_alone() -> bool:
+    return _thread.is_alone
+
+
+def require_others() -> None:
+    if _thread.is_alone:
+        raise GlobalModeError(
+            f"{caller()} uses a global tensor inside gm.map, where each rank works on its own. "
+            "Make it whole with gm.gather(x) before the call, or pass the items as a list."
+        )
+
+
 def rank() -> int:
     """This process's rank: 0 when it runs alone."""
     if _link is not None:
@@ -41,8 +72,8 @@ def world_size() -> int:
 
 
 def in_worker() -> bool:
-    """Whether this process is a child of a rank, such as a DataLoader's worker."""
-    if is_child or get_worker_info() is not None:
+    """Whether this process is a child of a rank, such as a DataLoader's worker, or is `working_alone`."""
+    if is_child or _thread.is_alone or get_worker_info() is not None:
         return True
     if _link is not None:
         return False
@@ -66,6 +97,7 @@ def set_led_link(link: Link | None) -> None:
 
 def link() -> Link:
     """The connections, for a collective that is about to begin. The ranks must have started."""
+    require_others()
     if _link is None and not is_child:
         raise GlobalModeError(f"{caller()} {LOST_ROWS}")
     if _link is None or is_child:

@@ -141,13 +141,13 @@ def _casting_first(make: Callable[[Args, Kwargs], Any], func: Any, args: Args, k
     if is_repeated or not world.is_led or not (dtypes := dict(_torch.autocast_dtypes())):
         return make(args, kwargs)
 
-    def cast(weight: Any) -> Tensor:
+    def cast(weight: Any) -> Any:
         with _torch.no_torch_function():
             is_fixed = _may_be_weight(weight) and not (weight.requires_grad and torch.is_grad_enabled())
             if not is_fixed or weight.dtype is not torch.float32 or weight.device.type not in dtypes:
                 return weight
             arguments = weight, dtypes[weight.device.type]
-            return _noting(lambda args, kwargs: Tensor.to(*args), Tensor.to, arguments, {})  # type: ignore[no-any-return]
+            return _noting(lambda args, kwargs: Tensor.to(*args), Tensor.to, arguments, {})
 
     # Attention's other weights are joined to activations, and not cast.
     weights = (5, 6, 11, 12) if func is F.multi_head_attention_forward else (1, 2)

@@ -167,7 +167,20 @@ class Follower:
 
     # Steps that are no commands of the engine
 
-    def _greet(self, environment: dict[str, str], path: list[str], first_gpu: int) -> None:
+    def _greet(
+        self,
+        environment: dict[str, str],
+        path: list[str],
+        argv: list[str],
+        folder: str,
+        first_gpu: int,
+        first_environment: dict[str, str],
+    ) -> None:
+        """One that another launcher has started has its own variables, but for those that the script sets."""
+        os.environ.update(dict(environment.items() - first_environment.items()))
+        sys.argv[:] = argv
+        with suppress(OSError):  # Another machine may not have it.
+            os.chdir(folder)
         if self._is_leaders_child:
             os.environ.update(environment)
             sys.path[:] = path

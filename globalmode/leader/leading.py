@@ -12,7 +12,7 @@ from torch import Tensor
 from globalmode import _torch, arguments
 from globalmode._torch import Op
 from globalmode.arguments import Args, Kwargs, operands, substituted
-from globalmode.comm import objects, tracing, world
+from globalmode.comm import agreement, objects, tracing, world
 from globalmode.comm.link import Link
 from globalmode.engine import buckets, commands
 from globalmode.engine.commands import Access, Command, Declined, Sharing
@@ -49,6 +49,7 @@ class Leader:
         name = command.function.__name__
         if world.is_child or name in ("compare", "report"):
             return command.run()
+        world.require_others()
         with self._lock:
             if world.started() is not self.link:  # Another thread has stopped the followers meanwhile.
                 return command.run()
@@ -57,9 +58,9 @@ class Leader:
             except Exception as error:
                 if self.link.broken is None or isinstance(error, Unsendable):
                     raise
-            raise self._failure()
+            raise self.explain_failure()
 
-    def _failure(self) -> GlobalModeError:
+    def explain_failure(self) -> GlobalModeError:
         if self.failure is None:
             cause = self.link.broken
             assert cause is not None
@@ -218,12 +219,25 @@ class Leader:
             whole, *rest = replicas.outline(group)
         self.sender.run(Order("rebuild", (whole, *rest), once={id(whole): None}), lambda: group)
 
+    def lend(self, work: Any) -> None:
+        """All ranks call `work.begin()`, the followers on what `work.for_followers()` makes.
+
+        They stay in that call, with the script's present folder and environment, until `Link.reclaim`.
+        """
+        self.sender.has_greeted = False
+        commands.replay(_begin, work)
+
     def reports(self) -> list[Any]:
         return commands.replay(self._reports)
 
     def _reports(self) -> list[Any]:
         everyones: list[Any] = self.sender.run(Order("report", ()), lambda: objects.all_gather_object(None))
         return everyones[1:]
+
+
+def _begin(work: Any) -> None:
+    agreement.check()  # A follower that has failed skips this, and the leader must not count on it.
+    work.begin()
 
 
 _VIEWS = frozenset(["view", "transpose", "permute", "t", "squeeze", "unsqueeze", "expand", "chunk", "split"])

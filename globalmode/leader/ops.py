@@ -98,7 +98,7 @@ def pickled_by_value(value: object) -> bytes:
     return data
 
 
-def _is_installed(module: ModuleType | None) -> bool:
+def is_installed(module: ModuleType | None) -> bool:
     """Importing the user's own module would repeat its effects, and miss what the script has set in it."""
     file = getattr(module, "__file__", None)
     if module is None or module.__name__ == "__main__":
@@ -111,7 +111,7 @@ def _origin(op: Op) -> str | None:
     definition = library.definition_of(op)
     name = op.namespace if definition is None else _body_name(definition)[0]
     is_loaded = definition is None and (op.namespace == "aten" or torch.ops.loaded_libraries)
-    return name if _is_installed(sys.modules.get(name)) else "torch" if is_loaded else None
+    return name if is_installed(sys.modules.get(name)) else "torch" if is_loaded else None
 
 
 def _body_name(definition: Any) -> tuple[str, str]:
@@ -156,13 +156,15 @@ def _dumps(value: object) -> bytes | None:
     file = io.BytesIO()
     try:
         with ExitStack() as stack, _torch.unseen():
-            _Pickler(file, stack).dump(value)
+            Pickler(file, stack).dump(value)
     except Exception:  # Pickling runs other people's code.
         return None
     return file.getvalue()
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """It takes the user's own modules by value, for as long as `stack` is open."""
+
     def __init__(self, file: io.BytesIO, stack: ExitStack) -> None:
         super().__init__(file)
         self._stack = stack
@@ -192,7 +194,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
     def _take_by_value(self, module: ModuleType | None) -> None:
-        if module is None or _is_installed(module):
+        if module is None or is_installed(module):
             return
         if module.__name__ not in cloudpickle.list_registry_pickle_by_value():
             cloudpickle.register_pickle_by_value(module)

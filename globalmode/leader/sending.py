@@ -4,6 +4,7 @@ import os
 import pickle
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -60,7 +61,7 @@ class Sender:
         self._settings: settings.Settings | None = None
         self._line: source_lines.SourceLine | None = None
         self._exposed: WeakKeyDictionary[Any, tuple[Any, ...]] = WeakKeyDictionary()
-        self._has_greeted = False
+        self.has_greeted, self._first_environment = False, dict(os.environ)
         link.before_waiting, link.after_raising = self.flush, partial(self.send, Order("check", ()))
 
     def run(self, order: Order, own: Callable[[], Any]) -> Any:
@@ -121,10 +122,13 @@ class Sender:
         """Returns the command's number. What it refers to goes first, in commands of its own."""
         if self.link.broken is not None:
             raise self.link.broken
-        if not self._has_greeted:  # Only now, since scripts choose their GPUs in their first lines.
-            self._has_greeted = True
+        if self.link.reclaim is not None:
+            self.link.reclaim()
+        if not self.has_greeted:  # Only now, since scripts choose their GPUs in their first lines.
+            self.has_greeted = True
             first_gpu = gpus.own() if torch.cuda.is_initialized() else 0
-            self.send(Order("greet", (dict(os.environ), list(map(str, sys.path)), first_gpu)))
+            process = dict(os.environ), list(map(str, sys.path)), list(map(str, sys.argv)), _folder()
+            self.send(Order("greet", (*process, first_gpu, self._first_environment)))
         now, line, is_sent = settings.current(), source_lines.caller(), False
         packer = Packer(self, order.once, keeps_all=order.name == "share")
         outgoing = packer.outgoing
@@ -187,3 +191,9 @@ class Sender:
 
     def _define(self, number: int, pickled: bytes) -> bool:
         return self.run(Order("define", (number, pickled)), partial(ops.define, None)) is not None
+
+
+def _folder() -> str:
+    with suppress(OSError):  # The script may have deleted it.
+        return os.getcwd()
+    return ""

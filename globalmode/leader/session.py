@@ -220,6 +220,17 @@ def _prepare_process() -> None:
     atexit.register(_at_exit)
 
 
+def lend_followers(work: Any) -> None:
+    assert _leader is not None
+    _leader.lend(work)
+
+
+def failure() -> GlobalModeError:
+    """End the followers of a broken link, and say what became of them."""
+    assert _leader is not None
+    return _leader.explain_failure()
+
+
 def reports() -> list[Any]:
     """What each follower has to report. This raises an error of theirs that the script has not read."""
     return [] if _leader is None or _leader.failure is not None else _leader.reports()

@@ -75,7 +75,7 @@ def _patch_threads() -> None:
 
     @functools.wraps(start)
     def start_in_global_mode(self: threading.Thread) -> None:
-        if _block is not None and self.ident is None:
+        if _block is not None and self.ident is None and not world.is_working_alone():
             vars(self)["run"] = functools.partial(_run, self, self.run)
         start(self)
 

@@ -32,7 +32,7 @@ on_different_places: list[Callable[[Hashable], None]] = []
 
 def is_alone() -> bool:
     """Whether no other rank takes part: only one runs the script, or this code is inside `run` already."""
-    return _thread.is_busy or is_only_rank()
+    return is_busy() or is_only_rank()
 
 
 def is_only_rank() -> bool:
@@ -40,7 +40,7 @@ def is_only_rank() -> bool:
 
 
 def is_busy() -> bool:
-    return _thread.is_busy
+    return _thread.is_busy or world.is_working_alone()
 
 
 def is_cleaning_up() -> bool:

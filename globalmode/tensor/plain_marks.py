@@ -45,6 +45,15 @@ def are_compared(tensors: Iterable[Tensor]) -> bool:
     return all([getattr(memory, MARK, None) is True for memory in map(Tensor.untyped_storage, tensors)])
 
 
+def forget(tensors: Iterable[Tensor]) -> None:
+    """Have these compared again, since ranks may have written different values to them."""
+    with _torch.no_torch_function():
+        for tensor in tensors:
+            if has_memory(tensor):
+                for name in MARK, FAMILIES:
+                    vars(tensor.untyped_storage()).pop(name, None)
+
+
 def has_memory(tensor: Tensor) -> bool:
     return can_be_global(tensor) and _torch.has_storage(tensor)
 

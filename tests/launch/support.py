@@ -1,6 +1,7 @@
 """Running the real command, with a time limit."""
 
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -34,6 +35,8 @@ def started(*words, cwd, command=COMMAND, **env):
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
+        # A shell starts background jobs, perhaps these tests, with Ctrl-C ignored.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     with process:
         try:

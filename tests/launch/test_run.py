@@ -217,7 +217,7 @@ def test_summary_points_at_a_loop_over_single_items(tmp_path):
     assert result.returncode == 0, result.stderr
     (line,) = result.stderr.splitlines()
     assert "0% of the arithmetic split" in line
-    assert "loop.py:4, called from loop.py:6 (20 calls); pass the items as one batch" in line
+    assert "loop.py:4, called from loop.py:6 (20 calls); if items come one at a time, gm.map" in line
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@ import tracemalloc
 from html.parser import HTMLParser
 
 from globalmode.comm.source_lines import SourceLine
-from globalmode.comm.tracing import Collective, Fallback, Work
+from globalmode.comm.tracing import Collective, Fallback, Mapped, Work
 from globalmode.launch.report.page import render
 from globalmode.launch.report.summary import summarize
 from globalmode.launch.report.tally import MOST_SITES, Tally
@@ -60,7 +60,20 @@ def test_advice_blames_a_fallback_at_the_same_line_and_not_the_batch():
     blamed = summarize([tally_of(*work, Fallback("TorchScript", line))] * 2)
     assert "TorchScript at that line is a fallback" in blamed and "batch" not in blamed
     unknown = summarize([tally_of(*work, Fallback("aten.rare", SourceLine("a.py", 2)))] * 2)
-    assert "as one batch if they come one at a time" in unknown
+    assert "gm.map(function, items)" in unknown and "changes seeded draws" in unknown
+
+
+def test_summary_of_items():
+    mapped = Mapped({0: (3, 4.0), 1: (5, 2.0)}, 4.0)
+    assert summarize([tally_of(mapped, mapped), tally_of()]) == (
+        "2 ranks, 100% of the arithmetic split, 0 B moved, no fallbacks. "
+        "gm.map ran 16 items in 8.0 s, 6 to 10 on each rank, and kept the ranks 75% busy."
+    )
+    assert "2 ranks, 0% of the arithmetic split" in summarize(
+        [tally_of(Mapped({0: (1, 1.0)}, 1.0)), tally_of()]
+    )
+    whole = Work(8, 8, False, SourceLine("a.py", 1))
+    assert "0% of the arithmetic split outside gm.map" in summarize([tally_of(whole, mapped), tally_of()])
 
 
 def test_summary_without_work_or_peers():

@@ -11,6 +11,7 @@ from globalmode.launch.job import LaunchError
 from globalmode.launch.report.summary import (
     advice,
     busiest_share,
+    mapped,
     merged,
     percent,
     plural,
@@ -96,6 +97,7 @@ def render(command: str, tallies: Sequence[Tally]) -> str:
 <p class="dim"><code>{escape(command)}</code> on {plural(len(tallies), "rank")}</p>
 <div class="figures">{"".join(f"<div><b>{value}</b>{name}</div>" for name, value in figures.items())}</div>
 {f'<p class="advice">{escape(hint)}</p>' if hint else ""}
+{f"<p>{mapped(tallies)}</p>" if tallies[0].items else ""}
 <h2>Work per rank</h2>
 <p class="dim">Convolution, matmul and attention. A full bar is what one process would do:
 <i class="key split"></i> this rank's part of the split work,

@@ -20,16 +20,20 @@ UNEVEN = 1.5
 def summarize(tallies: Sequence[Tally]) -> str:
     busiest = f"The busiest rank did {percent(busiest_share(tallies))} of the arithmetic."
     has_work = any(tally.flops for tally in tallies)
-    return " ".join(filter(None, [f"{figures(tallies)}.", busiest * has_work, advice(tallies)]))
+    return " ".join(
+        filter(None, [f"{figures(tallies)}.", busiest * has_work, mapped(tallies), advice(tallies)])
+    )
 
 
 def figures(tallies: Sequence[Tally]) -> str:
     fallbacks = merged(tally.fallbacks for tally in tallies)
     split = (
         f"{percent(split_fraction(tallies))} of the arithmetic split"
-        if any(tally.flops for tally in tallies)
+        if any(tally.flops or tally.items for tally in tallies)
         else "no arithmetic split"
     )
+    if tallies[0].items and _total(tallies):
+        split += " outside gm.map"
     moved = size(sum(tally.bytes_sent for tally in tallies))
     text = f"{plural(len(tallies), 'rank')}, {split}, {moved} moved, "
     if not fallbacks:
@@ -39,13 +43,31 @@ def figures(tallies: Sequence[Tally]) -> str:
     return f"{text}{plural(total, 'fallback')} ({mostly}{most.name} at {short(most.source)})"
 
 
+def mapped(tallies: Sequence[Tally]) -> str:
+    """Items run as plain PyTorch, so their time is known but their arithmetic is not."""
+    first = tallies[0]
+    if not first.items:
+        return ""
+    counts = first.items + [0] * (len(tallies) - len(first.items))
+    each = f"{min(counts):,} to {max(counts):,}" if min(counts) < max(counts) else f"{counts[0]:,}"
+    busy = percent(sum(first.item_seconds) / (first.map_seconds * len(tallies)))
+    return (
+        f"gm.map ran {plural(sum(counts), 'item')} in {first.map_seconds:,.1f} s, {each} on each rank, "
+        f"and kept the ranks {busy} busy."
+    )
+
+
 def advice(tallies: Sequence[Tally]) -> str:
     if len(tallies) == 1:
         return "One rank has nobody to share with: use -n 2 or more."
     if not any(tally.flops for tally in tallies):
         return (
-            "No convolution, matmul or attention ran in global mode; "
-            "a script that imports globalmode needs `with global_mode():` around its model."
+            ""
+            if tallies[0].items
+            else (
+                "No convolution, matmul or attention ran in global mode; if the script imports globalmode, "
+                "it needs `with global_mode():` around its model, or gm.start()."
+            )
         )
     if _repeated(tallies) > _total(tallies) * (1 - LITTLE):
         return _advice_on_repeated_work(tallies)
@@ -60,7 +82,10 @@ def _advice_on_repeated_work(tallies: Sequence[Tally]) -> str:
     if cause := next((site.name for site in fallbacks if site.source == most.source), None):
         hint = f"{cause} at that line is a fallback, which runs whole"
     elif most.calls > 1:
-        hint = "pass the items as one batch if they come one at a time, or split its input with gm.to_global"
+        hint = (
+            "if items come one at a time, gm.map(function, items) runs each on one rank, or pass them "
+            "as one batch (either changes seeded draws, unless each item has a generator of its own)"
+        )
     else:
         hint = "give it several rows if it has only one, or split its input with gm.to_global"
     who = "every rank repeated" if tallies[0].flops == tallies[-1].flops else "the leader alone did"
@@ -89,11 +114,15 @@ def _advice_on_balance(tallies: Sequence[Tally]) -> str:
 def split_fraction(tallies: Sequence[Tally]) -> float:
     """By the rank that saw the most. Followers hear nothing of the work that their leader does alone."""
     fullest = max(tallies, key=lambda tally: tally.flops)
+    if not fullest.flops:  # All that there was ran in `gm.map`, if anything did.
+        return float(sum(map(bool, tallies[0].items)) > 1)
     return fullest.split_flops / (fullest.flops or 1)
 
 
 def busiest_share(tallies: Sequence[Tally]) -> float:
     """The most that one rank computed, as a share of what one process would. It bounds the speed-up."""
+    if not _total(tallies) and (seconds := tallies[0].item_seconds):
+        return max(seconds) / sum(seconds)
     return max(tally.own_flops for tally in tallies) / (_total(tallies) or 1)
 
 

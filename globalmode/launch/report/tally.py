@@ -9,7 +9,7 @@ from types import FrameType
 from typing import Any
 
 from globalmode.comm.source_lines import SourceLine, is_machinery
-from globalmode.comm.tracing import Collective, Event, Refusal, Replay, Work
+from globalmode.comm.tracing import Collective, Event, Mapped, Refusal, Replay, Work
 
 MOST_SITES = 2000
 """Of each kind. Generated code can make new lines for ever; those past the limit share one entry."""
@@ -50,6 +50,10 @@ class Tally:
         self.refusals: Sites = {}
         self.replays: dict[str, int] = {}
         self.cpu_seconds = 0.0
+        self.items: list[int] = []
+        """The first rank's count of the items of `gm.map` that each rank ran."""
+        self.item_seconds: list[float] = []
+        self.map_seconds = 0.0
 
     def add(self, event: Event) -> None:
         if isinstance(event, Work):
@@ -64,6 +68,13 @@ class Tally:
             _count(self.collectives, event.source, event.name, event.detail, event.bytes_sent)
         elif isinstance(event, Replay):
             self.replays[event.module] = self.replays.get(event.module, 0) + 1
+        elif isinstance(event, Mapped):
+            self.map_seconds += event.seconds
+            for rank, (count, seconds) in event.loads.items():
+                for totals in self.items, self.item_seconds:
+                    totals += [0] * (rank + 1 - len(totals))
+                self.items[rank] += count
+                self.item_seconds[rank] += seconds
         elif isinstance(event, Refusal):
             _count(self.refusals, event.source, event.module, event.reason, 0)
         else:
