@@ -20,6 +20,8 @@ from transformers import (
     ResNetForImageClassification,
 )
 
+import globalmode as gm
+from examples import tiny_models
 from examples.ddpm import pretrained
 
 
@@ -116,8 +118,30 @@ def resnet(count):
     return job, list(range(count))
 
 
+def prompts(is_even):
+    """One picture for each item. Uneven ones take 1 to 4 steps, in a list that is sorted by that."""
+    pipe = tiny_models.stable_diffusion((64, 128), latent_size=32)
+    pipe.set_progress_bar_config(disable=True)
+
+    def draw(item):
+        seed, prompt, steps = item
+        output = pipe(prompt, generator=generators([seed]), num_inference_steps=steps, output_type="np")
+        return torch.from_numpy(output.images)
+
+    items = [(i, text, 2 if is_even else 1 + i // 4) for i, text in enumerate(sentences(16))]
+    return draw, items
+
+
+def one_by_one(is_even):
+    draw, items = prompts(is_even)
+    if gm.world_size() == 1:
+        return lambda own: torch.cat([draw(item) for item in own]), items
+    return lambda own: torch.cat(gm.map(draw, own, progress=False)), items
+
+
 JOBS = {"ddpm": ddpm, "minilm": minilm, "flux": flux, "generate": generate}
 JOBS |= {f"resnet{count}": partial(resnet, count) for count in (8, 32)}
+JOBS |= {"map": partial(one_by_one, is_even=True), "uneven": partial(one_by_one, is_even=False)}
 
 if __name__ == "__main__":
     (function, items), (part, parts) = JOBS[sys.argv[1]](), map(int, sys.argv[2:])

@@ -27,6 +27,8 @@ JOBS = {  # each with its name and its rounds
     "generate": ("distilgpt2 generate, batch 64", 7),
     "resnet8": ("ResNet-50 step, 4 per rank", 11),
     "resnet32": ("ResNet-50 step, 16 per rank", 5),
+    "map": ("gm.map, 16 prompts", 7),
+    "uneven": ("gm.map, 16 uneven prompts", 3),
 }
 WARM_CALLS = 4  # a module is replayed from its fourth call on
 

@@ -127,6 +127,15 @@ def stable_diffusion(count, steps):
     return Workload(f"Stable Diffusion, {count} prompt{'s' * (count > 1)}", data_parallel_ways(job, items))
 
 
+def mapped(is_even):
+    draw, items = jobs.prompts(is_even)
+    ways = {
+        BY_HAND: data_parallel_ways(lambda own: torch.cat([draw(item) for item in own]), items)[BY_HAND],
+        OURS: lambda: torch.cat(gm.map(draw, items, progress=False)),
+    }
+    return Workload(f"gm.map, 16 {'uneven ' * (not is_even)}prompts", ways, rounds=7 if is_even else 3)
+
+
 def keep_freed_memory():
     """As a GPU's allocator does. Otherwise one way pays for the pages that glibc returns after the other."""
     trim_threshold, mmap_max = -1, -4
@@ -269,4 +278,6 @@ WORKLOADS = {
     "minilm": embeddings,
     "generate": generate,
     **{f"resnet{count}": functools.partial(resnet, count) for count in (1, 4, 16)},
+    "map": functools.partial(mapped, is_even=True),
+    "uneven": functools.partial(mapped, is_even=False),
 }

@@ -32,3 +32,16 @@ def read_through(unwrap_function: Callable[[Any], Any], unwrap_call: Callable[[a
 def outside_graph(function: Callable[..., Any]) -> Callable[..., Any]:
     """`torch.compiler.disable`, but the compiler is imported only when the result is called."""
     return torch._compile._disable_dynamo(function)
+
+
+def parts_of_compiled(function: Any) -> tuple[Any, Any] | None:
+    """For a function that `torch.compile` has made: a decorator with its options, and what that was given."""
+    code = function.__code__
+    if code.co_name != "compile_wrapper" or "_torchdynamo_orig_callable" not in vars(function):
+        return None
+    decorator = function.__closure__[code.co_freevars.index("self")].cell_contents
+    return decorator, function._torchdynamo_orig_callable
+
+
+def is_compiled_in_place(module: torch.nn.Module) -> bool:
+    return vars(module).get("_compiled_call_impl") is not None

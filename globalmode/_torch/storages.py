@@ -26,12 +26,12 @@ def arm(tensor: Tensor) -> bool:
     return is_armed(tensor)
 
 
-def lazy_copy(tensor: Tensor) -> torch.UntypedStorage:
-    """A copy of the tensor's storage. Where torch can, it takes memory of its own only at a write."""
+def lazy_copy(tensor: Tensor) -> Tensor:
+    """A copy that, where torch can, takes memory of its own only at a write."""
     try:
-        return torch._lazy_clone(tensor).untyped_storage()
+        return torch._lazy_clone(tensor)
     except RuntimeError:
-        return tensor.untyped_storage().clone()  # type: ignore[no-any-return]
+        return tensor.clone()
 
 
 def is_sole_user(tensor: Tensor) -> bool:

@@ -27,7 +27,8 @@ class Handover:
 class _OnFollower:
     def __init__(self, data: bytes, tensors: list[Tensor], timeout: float) -> None:
         (self._task, self._patches), self._timeout = functions.on_follower(data, tensors), timeout
-        self._task.prepare(reachable(self._task.function))
+        with functions.patched(self._patches):  # If that fails, the leader has to hear of it before `begin`.
+            self._task.prepare(reachable(self._task.function))
 
     def begin(self) -> None:
         with functions.patched(self._patches):

@@ -14,8 +14,9 @@ from torch import Tensor
 
 from globalmode import _torch
 from globalmode._torch import storages
-from globalmode.comm.source_lines import caller
+from globalmode.comm.source_lines import SourceLine, caller
 from globalmode.errors import GlobalModeError
+from globalmode.leader import freshness
 from globalmode.mapping import pickling, seeds
 from globalmode.mapping.references import instances, is_users
 from globalmode.tensor.global_tensor import GlobalTensor
@@ -84,14 +85,16 @@ def for_followers(value: Any) -> tuple[bytes, list[Tensor]]:
 
 def on_follower(data: bytes, copies: list[Tensor]) -> Any:
     """The function may write to its weights, which must not reach the copies that a follower keeps."""
-    own: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
+    own: dict[torch.UntypedStorage, Tensor] = {}
 
     def values(position: int) -> Tensor:
         copy = copies[position].detach()
-        if copy.untyped_storage() not in own:
-            own[copy.untyped_storage()] = storages.lazy_copy(copy)
-        geometry = copy.storage_offset(), copy.shape, copy.stride()
-        return copy.new_empty(0).set_(own[copy.untyped_storage()], *geometry)
+        if not copy.numel():
+            return copy
+        if (storage := copy.untyped_storage()) not in own:
+            own[storage] = storages.lazy_copy(freshness.memory_of(copy))
+        whole = own[storage][: storage.nbytes() // copy.itemsize * copy.itemsize].view(copy.dtype)
+        return whole.as_strided(copy.shape, copy.stride(), copy.storage_offset())
 
     unpickler = pickle.Unpickler(io.BytesIO(data))
     unpickler.persistent_load = values  # type: ignore[method-assign]
@@ -104,7 +107,9 @@ class Patch(NamedTuple):
 
     owner: Any
     name: str
-    function: FunctionType
+    line: SourceLine
+    pickled: tuple[bytes, list[Tensor]] | None
+    """None if that has failed."""
 
 
 def patches_in(referred_to: list[Any]) -> list[Patch]:
@@ -115,7 +120,7 @@ def patches_in(referred_to: list[Any]) -> list[Patch]:
     modules = {sys.modules.get(str(name)) for name in (*homes, "torch", "torch.nn.functional")}
     owners: set[Any] = {*classes, Tensor, *modules, *instances(referred_to, ModuleType)} - {None}
     return [
-        Patch(owner, name, _unnamed(value))
+        Patch(owner, name, _line_of(value), _pickled(value))
         for owner in owners
         if not is_users(owner)
         for name, value in list(vars(owner).items())
@@ -125,20 +130,35 @@ def patches_in(referred_to: list[Any]) -> list[Patch]:
     ]
 
 
-def _unnamed(function: FunctionType) -> FunctionType:
+def _line_of(function: FunctionType) -> SourceLine:
+    return SourceLine(function.__code__.co_filename, function.__code__.co_firstlineno)
+
+
+def _pickled(function: FunctionType) -> tuple[bytes, list[Tensor]] | None:
     """Pickle would send one made with `functools.wraps` by name, and the follower would find the original."""
     copy = FunctionType(
         function.__code__, function.__globals__, None, function.__defaults__, function.__closure__
     )
     copy.__kwdefaults__ = function.__kwdefaults__
-    return copy
+    try:
+        return for_followers(copy)
+    except GlobalModeError:
+        return None
 
 
 @contextmanager
 def patched(patches: list[Patch]) -> Iterator[None]:
     with ExitStack() as undo:
-        for owner, name, function in patches:
+        for owner, name, line, pickled in patches:
             was = vars(owner)
+            if type(was.get(name)) is FunctionType and _line_of(was[name]) == line:
+                continue  # This rank has made it too, as in `sitecustomize`.
+            if pickled is None:
+                raise GlobalModeError(
+                    f"{owner.__name__}.{name} has been replaced by the function at {line}, which gm.map "
+                    "cannot pickle for the followers. Start with `globalmode run --every-rank`."
+                )
+            function = on_follower(*pickled)
             undo.callback(
                 partial(setattr, owner, name, was[name]) if name in was else partial(delattr, owner, name)
             )

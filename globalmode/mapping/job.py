@@ -85,7 +85,8 @@ class Job:
     def _has_next(self, source: "Coordinator | _OtherRank") -> bool:
         is_new = self._position not in source.results
         source.advance(self._position)
-        if is_new and self._is_on_every_rank:  # Items may have written to them, and otherwise on each rank.
+        if is_new and self._is_on_every_rank and not world.in_worker():
+            # Items may have written to them, and differently on each rank.
             plain_marks.forget(instances(self._task.referred_to, Tensor))
         source.show(self._position)
         if self._position not in source.results and source.error is not None:

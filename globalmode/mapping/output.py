@@ -1,11 +1,10 @@
 """What an item prints, warns and logs. The first rank shows it, in the order of the items."""
 
-import io
 import logging
 import logging.handlers
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from types import SimpleNamespace
 from typing import Any
@@ -15,18 +14,38 @@ from globalmode.comm import world
 _shown_warnings: dict[Any, Any] = {}
 
 
+class _Stdout:
+    """Somebody may keep it beyond the item, as a log handler does."""
+
+    def __init__(self, parts: list[str]) -> None:
+        self.parts: list[str] | None = parts
+        self._real = sys.stdout
+
+    def write(self, text: str) -> int:
+        if self.parts is None:
+            return (self._real if sys.stdout is self else sys.stdout).write(text)
+        self.parts.append(text + "")  # Bytes are refused, as by any text stream.
+        return len(text)
+
+    def writelines(self, lines: Iterable[str]) -> None:
+        self.write("".join(lines))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
+
+
 class Output:
     def __init__(self) -> None:
-        self.printed = b""
+        self.printed: list[str] = []
         self.warnings: list[tuple[str, type[Warning], str, int]] = []
         self.records: list[logging.LogRecord] = []
 
     @contextmanager
     def capturing(self, log_levels: dict[str, int]) -> Iterator[None]:
-        text = io.TextIOWrapper(io.BytesIO(), "utf-8", "surrogateescape", "\n", write_through=True)
+        stdout: Any = _Stdout(self.printed)
         with ExitStack() as stack:
-            stack.enter_context(redirect_stdout(text))
-            stack.callback(lambda: setattr(self, "printed", text.detach().getvalue()))
+            stack.enter_context(redirect_stdout(stdout))
+            stack.callback(setattr, stdout, "parts", None)
             if world.rank():
                 stack.enter_context(warnings.catch_warnings())
                 warnings.showwarning = self._keep_warning
@@ -48,7 +67,7 @@ class Output:
 
     def show(self) -> None:
         if self.printed:
-            print(self.printed.decode("utf-8", "surrogateescape"), end="", file=sys.stdout)
+            print(*self.printed, sep="", end="")
         for record in self.records:
             logging.getLogger(record.name).handle(record)
         for text, category, file, line in self.warnings:

@@ -12,13 +12,15 @@ import sys
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from globalmode import _torch
+from globalmode._torch import capture
 from globalmode.comm import world
 from globalmode.convert import gather
 from globalmode.leader import ops
@@ -51,6 +53,12 @@ class Pickler(ops.Pickler):
             return marshal.loads, (marshal.dumps(value),)
         if kind is _CACHED_FUNCTION and is_users(value):
             return rebuild_cached, (value.__wrapped__, value.cache_parameters())
+        if kind is FunctionType and (compiled := capture.parts_of_compiled(value)) is not None:
+            return operator.call, compiled
+        if issubclass(kind, torch.jit.ScriptModule | torch.jit.ScriptFunction):
+            return _reduce_torchscript(value)
+        if issubclass(kind, nn.Module) and (is_parametrized(value) or capture.is_compiled_in_place(value)):
+            return object.__new__, (kind,), vars(value)  # `__getstate__` refuses one, and undoes the other.
         return super().reducer_override(value)
 
     def reduce_tensor(self, tensor: Tensor) -> Any:
@@ -59,6 +67,12 @@ class Pickler(ops.Pickler):
         memory = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()
         layout = dense.dtype, tuple(dense.shape), dense.stride(), tensor.device.type
         return dressed((rebuild_tensor, (memory.tobytes(), *layout)), tensor)
+
+
+def _reduce_torchscript(script: Any) -> Any:
+    torch.jit.save(script, file := io.BytesIO())
+    weights = script.parameters() if isinstance(script, nn.Module) else ()
+    return rebuild_torchscript, (file.getvalue(), any(weight.is_cuda for weight in weights))
 
 
 def is_ordinary(tensor: Tensor) -> bool:
@@ -110,6 +124,10 @@ def rebuild_generator(device_type: str, state: bytes) -> torch.Generator:
     return generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
 
 
+def rebuild_torchscript(data: bytes, is_on_gpu: bool) -> Any:
+    return torch.jit.load(io.BytesIO(data), world.local_device("cuda") if is_on_gpu else None)
+
+
 def rebuild_cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(function)
 
@@ -135,8 +153,9 @@ class Codec:
             if not issubclass(type(kind), type) or not is_users(kind):
                 return None
             path = kind.__module__, kind.__qualname__
-            if (self._on_every_rank if is_item else self._classes).get(_name_of(kind)) is kind:
-                return "known", _name_of(kind)
+            name = _name_of(kind)
+            if (self._on_every_rank if is_item else self._classes).get(name) is kind:
+                return "known", name
             return ("imported", path) if not (is_item and world.is_led) and _imported(path) is kind else None
 
         file = io.BytesIO()

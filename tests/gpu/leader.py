@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import globalmode as gm
+from globalmode.comm import gpus
 
 
 def script(device, steps):
@@ -29,11 +30,28 @@ def script(device, steps):
     return [result.detach().cpu() for result in results], steady
 
 
+def items(device):
+    torch.manual_seed(0)
+    net, generator = nn.Linear(4, 600).to(device), torch.Generator().manual_seed(1)
+
+    @torch.no_grad()
+    def work(x):
+        noise = torch.randn(4, device=device) + torch.randn(4, generator=generator).to(device)
+        return net(x + noise), x.device.index or 0, gm.rank()
+
+    results = gm.map(work, list(torch.randn(6, 4).to(device)), progress=False)
+    assert {rank for *_, rank in results} >= set(range(1, gm.world_size()))
+    assert device == "cpu" or all(index == rank % gpus.count() for _, index, rank in results)
+    return [*(y.cpu() for y, *_ in results), torch.randn(2, device=device).cpu()]
+
+
 if __name__ == "__main__":
     device, steps = sys.argv[1], int(sys.argv[2])
     expected, _ = script(device, steps)
+    expected += items(device)
     with gm.start(2, device), gm.trace() as log:
         actual, steady = script(device, steps)
+        actual += items(device)
     torch.testing.assert_close(gm.gather(actual), expected, rtol=1e-3, atol=1e-4)
     assert log.split_fraction == 1 and log.replays, log
     print("the values are right")

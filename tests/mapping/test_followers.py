@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 import globalmode as gm
+from globalmode._torch import storages
 from tests.core.support import spread
 from tests.harness import on_leader
 from tests.leader.support import bytes_sent
@@ -39,6 +40,8 @@ def test_an_item_cannot_spoil_the_copies_that_a_follower_keeps(tmp_path):
 
     def spoil():
         if gm.rank():
+            net(x).sum().backward()
+            assert storages.is_armed(net.weight)  # It has taken no memory of its own so far.
             net.weight.data.zero_()
             net.bias.data = torch.ones(256)
         return row.any().item()
@@ -76,6 +79,10 @@ def test_patches_of_installed_code_hold_on_followers_while_they_map(tmp_path):
         patch.setattr(F, "relu", functools.wraps(relu)(lambda x, inplace: relu(x) + 1))
         patch.setattr(torch.nn.Tanh, "forward", lambda self, x: 2 * x)
         assert on_all_ranks(lambda: net(x).tolist(), tmp_path / "patched") == [[1, 3]] * 2
+        lock = threading.Lock()
+        patch.setattr(torch.nn.Tanh, "forward", lambda self, x: lock and x)
+        with pytest.raises(gm.GlobalModeError, match=r"Tanh\.forward has been replaced"):
+            on_all_ranks(lambda: net(x).tolist(), tmp_path / "refused")
     assert on_all_ranks(lambda: net(x).tolist(), tmp_path / "stock") == [expected.tolist()] * 2
 
 
@@ -97,6 +104,22 @@ def test_cached_functions_own_ops_and_replayed_modules(tmp_path):
         return [triple(net(torch.ones(2)) * power(3)).tolist() for _ in range(4)]
 
     assert on_all_ranks(work, tmp_path) == [[(24 * net(torch.ones(2))).tolist()] * 4] * 2
+
+
+@on_leader(2)
+def test_models_that_pickle_refuses(tmp_path):
+    def make():
+        return torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Tanh())
+
+    def negating(graph, _):
+        return lambda *args: [-y for y in graph(*args)]
+
+    normed, scripted, in_place, x = make(), torch.jit.script(make()), make(), torch.ones(2)
+    torch.nn.utils.parametrizations.weight_norm(normed[0])
+    in_place.compile(backend=negating)
+    models = normed, scripted, in_place, torch.compile(lambda x: normed[1](x), backend=negating)
+    expected = [model(x).tolist() for model in models]
+    assert on_all_ranks(lambda: [model(x).tolist() for model in models], tmp_path) == [expected] * 2
 
 
 @on_leader(2)

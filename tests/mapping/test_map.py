@@ -4,6 +4,7 @@ import dataclasses
 import io
 import itertools
 import random
+import sys
 import warnings
 from contextlib import redirect_stderr, redirect_stdout
 from functools import partial
@@ -188,7 +189,7 @@ class Cases:
 
     def test_output_comes_in_the_order_of_the_items(self, tmp_path):
         def work(i):
-            print("item", i, "é")
+            print("item", i, "é", file=vars(work).setdefault("kept", sys.stdout))
             if gm.rank() == gm.world_size() - 1:
                 warnings.warn("mind this", stacklevel=1)
 
