@@ -45,10 +45,15 @@ def owns(file: str) -> bool:
 
 @lru_cache(maxsize=4096)
 def is_installed(file: str) -> bool:
-    path = Path(file).resolve()
-    if is_machinery(file) or path.is_relative_to(_STANDARD_LIBRARY) or path.is_relative_to(_OURS):
+    """Asked for every module that is imported, so the common cases do without pathlib, which is slow."""
+    if is_machinery(file) or not _INSTALLED_FOLDERS.isdisjoint(os.path.realpath(file).split(os.sep)):
         return True
-    if "globalmode_rewriter" in path.parts or not _INSTALLED_FOLDERS.isdisjoint(path.parts):
+    path = Path(file).resolve()
+    if (
+        path.is_relative_to(_STANDARD_LIBRARY)
+        or path.is_relative_to(_OURS)
+        or "globalmode_rewriter" in path.parts
+    ):
         return True
     return any(path in _installed_in(folder) for folder in path.parents if str(folder) in sys.path)
 
