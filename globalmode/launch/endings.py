@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from globalmode.launch.atomic_write import write_atomically
+from globalmode.atomic_write import write_atomically
 
 Kind = Literal["exit", "error", "mismatch", "timeout", "echo", "interrupt", "killed", "stopped"]
 """An `echo` is a failed collective, which is what one rank's failure looks like on the others.

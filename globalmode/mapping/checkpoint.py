@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from globalmode.atomic_write import write_atomically
 from globalmode.comm.source_lines import caller
 from globalmode.errors import GlobalModeError
 from globalmode.mapping.references import codes_in, instances, is_users
@@ -32,7 +33,7 @@ class Checkpoint:
         job = {"format": FORMAT, "seed": seed, "keys": keys, "code": _fingerprint(referred_to)}
         self.folder.mkdir(parents=True, exist_ok=True)
         if not (file := self.folder / "gm-map.json").exists():
-            _write(file, json.dumps(job).encode())
+            write_atomically(file, json.dumps(job))
         try:
             stored = json.loads(file.read_bytes())
             version, first_seed, self.keys, code = (stored[name] for name in job)
@@ -72,20 +73,7 @@ class Checkpoint:
 
     def keep(self, position: int, result: bytes) -> None:
         if (path := self._paths.pop(position, None)) is not None:
-            _write(path, result)
-
-
-def _write(path: Path, data: bytes) -> None:
-    """All of it or nothing, even if the machine fails."""
-    draft = path.with_suffix(f".{os.getpid()}.tmp")
-    try:
-        with draft.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+            write_atomically(path, result)
 
 
 def _fingerprint(referred_to: list[Any]) -> str:

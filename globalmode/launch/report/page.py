@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from html import escape
 from pathlib import Path
 
-from globalmode.launch.atomic_write import write_atomically
+from globalmode.atomic_write import write_atomically
 from globalmode.launch.job import LaunchError
 from globalmode.launch.report.summary import (
     advice,
