@@ -56,6 +56,7 @@ class Mail:
             outbox.put(None)
         for thread in self._threads:
             thread.join()
+        self._deliver = lambda peer, message: None  # Its owner refers to this, and would never be freed.
 
     def is_own_thread(self) -> bool:
         return threading.current_thread() in self._threads

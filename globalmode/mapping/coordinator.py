@@ -96,7 +96,7 @@ class Coordinator:
 
         while True:
             left = math.inf if self._options.length is None else self._options.length - self._read_count
-            is_needed = not is_enough() and left + len(queue.waiting) > 1
+            is_needed = not is_enough() and max(left, 0) + len(queue.waiting) > 1
             if is_needed and world.is_led and self._has_others() and not queue.is_open:
                 session.lend_followers(self._handover)
             while self._may_read(wanted):
@@ -267,6 +267,8 @@ class Coordinator:
             tracing.emit(tracing.Mapped(self._loads, time.perf_counter() - self._began))
         if self._dispatcher.bytes_sent:
             tracing.record_collective("send", "items and results of gm.map", self._dispatcher.bytes_sent)
+        if not self._dispatcher.is_open:  # They refer back to this, which would keep the function's models.
+            del self._dispatcher, self._handover
 
 
 def _break_link(error: GlobalModeError) -> GlobalModeError:

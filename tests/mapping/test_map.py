@@ -1,11 +1,13 @@
 """`gm.map` and `gm.imap`: results, draws and who does the work."""
 
 import dataclasses
+import gc
 import io
 import itertools
 import random
 import sys
 import warnings
+import weakref
 from contextlib import redirect_stderr, redirect_stdout
 from functools import partial
 from random import gauss
@@ -206,6 +208,17 @@ class Cases:
             assert "item/s" in bar.getvalue() or "s/item" in bar.getvalue()
         else:
             assert out.getvalue() == "taken\n" * 6 and not bar.getvalue()
+
+    def test_nothing_keeps_the_model_afterwards(self):
+        net = torch.nn.Linear(2, 2)
+        weight = weakref.ref(net.weight)
+        gc.disable()
+        try:
+            quietly(net, torch.ones(6, 2))
+            del net
+            assert weight() is None
+        finally:
+            gc.enable()
 
     def test_a_change_that_stays_on_one_rank_is_not_silent(self):
         if gm.world_size() == 1:
