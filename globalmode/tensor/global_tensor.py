@@ -21,6 +21,8 @@ class GlobalTensor(torch.Tensor):
     """
 
     _shard: Shard
+    is_global = True
+    is_local = False
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         if len(args) == 1 and "requires_grad" in kwargs:  # `type(weight)(...)`, as Accelerate makes a new one
@@ -46,8 +48,10 @@ class GlobalTensor(torch.Tensor):
 
     if TYPE_CHECKING:
 
-        def to_global(self, placement: Placement | None = None, sbp: object = None) -> "GlobalTensor": ...
-        def to_local(self) -> torch.Tensor: ...
+        def to_global(
+            self, placement: Placement | None = None, sbp: object = None, *, grad_sbp: object = None
+        ) -> "GlobalTensor": ...
+        def to_local(self, *, copy: bool = False) -> torch.Tensor: ...
         def __deepcopy__(self, memo: dict[int, Any]) -> "GlobalTensor": ...
 
     else:  # Answered here, these cost no trip through __torch_function__.

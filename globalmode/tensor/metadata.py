@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from operator import attrgetter
+from weakref import ref
 
 from torch import Tensor
 
@@ -35,6 +36,12 @@ def base_spec_of(tensor: GlobalTensor) -> TensorSpec:
 def storage_key(tensor: GlobalTensor) -> object:
     """An opaque object that a tensor and its views have in common."""
     return tensor._shard.shared_storage()
+
+
+def write_state(tensor: GlobalTensor) -> object:
+    """A value that changes with each write, or None if this rank's user can write to the memory unseen."""
+    storage = tensor._shard.shared_storage()
+    return None if storage.has_escaped else (ref(tensor._shard), storage.version, _torch.version(tensor))
 
 
 def shares_storage(one: GlobalTensor, other: GlobalTensor) -> bool:
