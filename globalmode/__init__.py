@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from globalmode.api import gather as gather
     from globalmode.api import global_mode as global_mode
     from globalmode.api import to_global as to_global
+    from globalmode.api import to_local as to_local
     from globalmode.comm.startup import placement as placement
     from globalmode.comm.tracing import trace as trace
     from globalmode.comm.world import rank as rank
@@ -43,6 +44,7 @@ _HOMES = {
     "from_local": "api",
     "gather": "api",
     "to_global": "api",
+    "to_local": "api",
     "Placement": "layouts",
     "Rule": "rules.rule",
     "from_dtensor": "dtensor",

@@ -1,7 +1,7 @@
 """The public names that work with global tensors. Importing this joins all the layers below it."""
 
 from globalmode import _torch
-from globalmode.convert import from_local, gather, to_global
+from globalmode.convert import from_local, gather, to_global, to_local
 from globalmode.dispatch import GlobalTensor, patches
 from globalmode.mode import current_global_mode, global_mode
 from globalmode.programs.hook import data_parallel, intercept_module_calls
@@ -14,6 +14,7 @@ __all__ = [
     "gather",
     "global_mode",
     "to_global",
+    "to_local",
 ]
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from globalmode import _torch
 from globalmode.cache import Cache
 
 # These ask about a tensor or its place in autograd. A rank may call them alone.
@@ -32,6 +33,14 @@ _PIECEWISE = f"""{_ELEMENTWISE}
     bmm addmm baddbmm einsum conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d
     layer_norm group_norm rms_norm batch_norm softmax log_softmax scaled_dot_product_attention embedding cat
     concat stack pad interpolate max_pool2d avg_pool2d adaptive_avg_pool2d
+"""
+
+# Their operands may be sent to other ranks. `stages.fixed_home` knows each one that they write to or alias.
+_SENDING = f"""{_PIECEWISE}
+    bilinear embedding_bag instance_norm prelu multi_head_attention_forward lstm gru rnn_tanh rnn_relu
+    lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell tensordot mv addmv dot outer concatenate hstack vstack
+    getitem setitem copy index_select gather cosine_similarity cross_entropy nll_loss kl_div mse_loss l1_loss
+    smooth_l1_loss huber_loss binary_cross_entropy binary_cross_entropy_with_logits
 """
 
 # What these do to their one tensor follows from its spec and their other arguments.
@@ -69,6 +78,8 @@ class Traits:
     first_is_scaled: bool
     reads_memory: bool
     has_state: bool
+    may_send: bool
+    """Whether a copy on other ranks can stand for an operand that the function reads."""
 
 
 TRAITS: Cache[Any, Traits] = Cache()
@@ -102,8 +113,17 @@ def traits_of(func: Any) -> Traits:
         first_is_scaled=bare in _SCALED_FIRST.split(),
         reads_memory=is_torch and name in _READS_MEMORY.split(),
         has_state=bare.removesuffix("_cell") in _RECURRENT.split(),
+        may_send=bare in _SENDING.split() or _is_functional_op(func),
     )
     return TRAITS.keep(func, traits)
+
+
+def _is_functional_op(func: Any) -> bool:
+    """Of a custom op: by its schema, it neither writes nor makes views. Not all of aten's schemas tell."""
+    return _torch.is_op_or_packet(func) and all(
+        op.namespace != "aten" and not any(argument.alias_info for argument in _torch.schema(op).arguments)
+        for op in _torch.overloads(func)
+    )
 
 
 BACKWARD = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import Any
+from typing import Any, Protocol, cast
 
 import numpy as np
 import torch
@@ -105,6 +105,18 @@ def link() -> Link:
     return world.link()
 
 
+class _MakesPlacements(Protocol):
+    def __call__(self, type: str, ranks: Any = None) -> Placement: ...
+    def all(self, type: str) -> Placement: ...
+
+
+def _with_all(function: Any) -> _MakesPlacements:
+    """OneFlow spells all ranks as `placement.all("cuda")`."""
+    function.all = lambda type: function(type)
+    return cast(_MakesPlacements, function)
+
+
+@_with_all
 def placement(type: str, ranks: Any = None) -> Placement:
     """Ranks that hold a tensor on one type of device. Nested lists give several axes; the default is all.
 

@@ -86,11 +86,16 @@ def apply(op: Op, block: Block, tensor: Tensor, *rest: Any) -> Tensor:
         )
     others, dim, samples = rest
     spread = [t for t in (tensor, *others) if isinstance(t, GlobalTensor)]
-    placement = spread[0].placement if spread else block.placement
-    if len(placement.flat) == 1 or any(not t.global_layout.is_broadcast for t in spread):
+    home = spread[-1].placement if spread else block.placement  # The last operand is the weight.
+    is_placed = any(isinstance(other, GlobalTensor) for other in others)
+    if block.moves and not is_placed and set(home.flat) != set(block.placement.flat):
+        home = block.placement
+    there = [t for t in spread if t.placement.same_ranks(home)]
+    is_alone_there = len(home.flat) == 1 and any(t is tensor for t in there)
+    if is_alone_there or not all(t.global_layout.is_broadcast for t in there):
         return tensor
     return redistribute.borrowed(
-        tensor, auto.between_samples(placement, tensor.device.type, tuple(tensor.shape), dim, samples)
+        tensor, auto.between_samples(home, tensor.device.type, tuple(tensor.shape), dim, samples)
     )
 
 

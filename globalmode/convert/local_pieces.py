@@ -1,7 +1,7 @@
-"""`from_local`: a global tensor made of each rank's piece."""
+"""`from_local` and `to_local`: between a global tensor and each rank's piece."""
 
 import itertools
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -9,6 +9,7 @@ from globalmode import _torch
 from globalmode.comm import startup, world
 from globalmode.comm.agreement.checksums import Sketch, Sketches, checksum
 from globalmode.comm.source_lines import caller
+from globalmode.containers import map_tensors, named_leaves
 from globalmode.dispatch import GlobalTensor, redistribute
 from globalmode.engine import commands
 from globalmode.errors import LayoutError, RankMismatchError
@@ -17,6 +18,7 @@ from globalmode.sbp import Sbp, broadcast
 from globalmode.tensor.spec import can_be_global, describe
 from globalmode.tensor.validation import checked
 
+T = TypeVar("T")
 Fingerprint = int | Sketch | None
 
 
@@ -56,6 +58,18 @@ def from_local(piece: torch.Tensor | None, placement: Placement, sbp: object) ->
         return redistribute.from_piece(piece, layout)
 
 
+def to_local(value: T, *, copy: bool = False) -> T:
+    """This rank's piece of each global tensor, also inside containers. Other values pass through."""
+    if isinstance(value, torch.nn.Module):
+        raise TypeError(
+            f"to_local() takes tensors and containers of them, not a {type(value).__name__}. Pass its "
+            "state_dict(), or use gm.gather() of that for the whole weights."
+        )
+    spread = {id(leaf): leaf for _, leaf in named_leaves(value) if isinstance(leaf, GlobalTensor)}
+    pieces = {key: tensor.to_local(copy=copy) for key, tensor in spread.items()}
+    return map_tensors(lambda tensor: pieces.get(id(tensor), tensor), value)  # type: ignore[no-any-return]
+
+
 def _described(piece: object, placement: Placement, sbp: tuple[Sbp, ...]) -> _PieceInfo | str:
     """What the other ranks have to know of this one's piece, or what is wrong with it."""
     if isinstance(piece, GlobalTensor):
@@ -74,15 +88,28 @@ def has_replicas(placement: Placement, sbp: tuple[Sbp, ...]) -> bool:
 
 
 def fingerprint(piece: torch.Tensor, placement: Placement, sbp: tuple[Sbp, ...]) -> Fingerprint:
-    """A summary of the piece's values, if other ranks should hold the same. It waits for an accelerator."""
-    if not has_replicas(placement, sbp) or world.rank() not in placement or not piece.numel():
+    """The piece's `summary`, if other ranks should hold the same."""
+    if not has_replicas(placement, sbp) or world.rank() not in placement:
         return None
-    if placement.type == "cpu":
+    return summary(piece, is_exact=placement.type == "cpu")
+
+
+def summary(piece: torch.Tensor, *, is_exact: bool) -> Fingerprint:
+    """A few numbers that stand for the values. It waits for an accelerator."""
+    if not piece.numel():
+        return None
+    if is_exact:
         return checksum(piece.detach().cpu())
     sketches = Sketches()
     sketches.add(piece.detach(), "a piece", caller())
     sketches.advance(may_wait=True)
     return sketches.ready[0][0]
+
+
+def are_alike(ours: Fingerprint, theirs: Fingerprint) -> bool:
+    return ours == theirs or (
+        isinstance(ours, Sketch) and isinstance(theirs, Sketch) and ours.is_close(theirs)
+    )
 
 
 def compare_replicas(function: str, fingerprints: dict[int, Fingerprint], layout: Layout) -> None:
@@ -91,9 +118,7 @@ def compare_replicas(function: str, fingerprints: dict[int, Fingerprint], layout
     for rank in layout.placement.flat:
         place = zip(layout.placement.coordinate(rank) or (), layout.sbp)
         first = holders.setdefault(tuple(index for index, entry in place if entry != broadcast), rank)
-        ours, theirs = fingerprints[first], fingerprints[rank]
-        is_close = isinstance(ours, Sketch) and isinstance(theirs, Sketch) and ours.is_close(theirs)
-        if rank != first and ours != theirs and not is_close:
+        if rank != first and not are_alike(fingerprints[first], fingerprints[rank]):
             raise RankMismatchError(
                 f"{function}() got different values on ranks {first} and {rank}, which must hold the same "
                 f"piece of {layout}. Use gm.to_global() to take the first rank's value, or another sbp to "

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from globalmode import _torch
-from globalmode.dispatch import redistribute
+from globalmode.dispatch import placed_weights, redistribute, savers
 from globalmode.dispatch.torch_dispatch import torch_dispatch
 from globalmode.dispatch.torch_function import torch_function
 from globalmode.engine import commands
@@ -35,16 +35,25 @@ def install() -> None:
 
 
 class _Methods(_Self):
-    def to_global(self, placement: Placement | None = None, sbp: object = None) -> GlobalTensor:
-        """The same value in another layout. What is left out stays as it is. Differentiable."""
-        return redistribute.relayout(self, placement, sbp)
+    def to_global(
+        self, placement: Placement | None = None, sbp: object = None, *, grad_sbp: object = None
+    ) -> GlobalTensor:
+        """The same value in another layout. What is left out stays as it is. Differentiable.
 
-    def to_local(self) -> torch.Tensor:
-        """This rank's piece, sharing its memory; no elements outside the placement. Differentiable.
-
-        A view whose piece is not one slice of the whole gives a copy, and every rank must then make the call.
+        With `grad_sbp`, the gradient that comes back to this tensor has that layout, on this tensor's ranks.
         """
-        return redistribute.local_piece(self)
+        source = self if grad_sbp is None else redistribute.with_gradient_as(self, grad_sbp)
+        return redistribute.relayout(source, placement, sbp)
+
+    def to_local(self, *, copy: bool = False) -> torch.Tensor:
+        """This rank's piece, sharing its memory unless `copy`; no elements outside the placement.
+
+        Differentiable. A view whose piece is not one slice of the whole gives a copy, and every rank must
+        then make the call.
+        """
+        with _torch.no_torch_function():
+            piece = redistribute.local_piece(self)
+            return piece.clone() if copy else piece
 
     def tolist(self) -> Any:
         return _whole(self).tolist()
@@ -138,6 +147,8 @@ class _Methods(_Self):
         with _torch.no_torch_function():
             result = memo[id(self)] = commands.deep_copy(self, memo)
             result.requires_grad_(self.requires_grad)
+        if placed_weights.is_weight(self):
+            placed_weights.mark(result)
         if not isinstance(self, torch.nn.Parameter):
             result.grad = copy.deepcopy(self.grad, memo)
         vars(result).update(copy.deepcopy(attributes_of(self), memo))
@@ -152,7 +163,7 @@ def _whole(tensor: GlobalTensor) -> Tensor:
 def _on_memory(tensor: GlobalTensor, method: str, *args: Any, **kwargs: Any) -> Any:
     """Call a method that hands out memory, through which a write must reach the global tensor."""
     with _torch.unseen():
-        memory = commands.read(tensor, Access.MEMORY).detach().requires_grad_(tensor.requires_grad)
+        memory = savers.memory_of(tensor).detach().requires_grad_(tensor.requires_grad)
         return getattr(memory, method)(*args, **kwargs)
 
 

@@ -16,6 +16,7 @@ import torch
 from globalmode import _torch
 from globalmode._torch import raw
 from globalmode._torch.distributions import zero_von_mises_scratch
+from globalmode.dispatch import placed_weights
 from globalmode.engine import commands
 from globalmode.engine.commands import Access
 from globalmode.tensor.global_tensor import GlobalTensor
@@ -56,6 +57,8 @@ def _set_data(tensor: torch.Tensor, value: torch.Tensor) -> None:
     """`tensor.data = value`. torch would leave a plain tensor pointing at a global one's null memory."""
     if isinstance(tensor, GlobalTensor):
         commands.run_op(torch.ops.aten.set_data.default, (tensor, value), {})
+        if isinstance(tensor, torch.nn.Parameter):  # as in `module.half()`
+            placed_weights.mark(tensor)
     elif isinstance(value, GlobalTensor):
         with _torch.no_torch_function():
             _torch.data_property.__set__(tensor, commands.read(value, Access.MEMORY))

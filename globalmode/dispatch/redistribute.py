@@ -71,6 +71,11 @@ def borrowed(tensor: Tensor, sharding: Sharding) -> GlobalTensor:
     return _aliased(tensor, sharding, Sharing.BORROW)
 
 
+def sent(tensor: GlobalTensor, sharding: Sharding) -> GlobalTensor:
+    """As `borrowed`, but on other ranks, from which its gradient comes back."""
+    return _aliased(tensor, sharding, Sharing.BORROW, _back_to(tensor))
+
+
 def mirrored(tensor: Tensor, sharding: Sharding) -> GlobalTensor:
     """A global tensor that stands for a plain one: a write to either reaches the other."""
     result = _aliased(tensor, sharding, Sharing.MIRROR)
@@ -79,11 +84,13 @@ def mirrored(tensor: Tensor, sharding: Sharding) -> GlobalTensor:
     return result
 
 
-def _aliased(tensor: Tensor, sharding: Sharding, sharing: Sharing) -> GlobalTensor:
+def _aliased(
+    tensor: Tensor, sharding: Sharding, sharing: Sharing, backward: Callable[[Any], Any] = lambda grad: grad
+) -> GlobalTensor:
     def forward(source: Tensor) -> GlobalTensor:
         return versioned_with(source, commands.redistribute(source, sharding, sharing))
 
-    return differentiable(tensor, forward, lambda grad: grad)
+    return differentiable(tensor, forward, backward)
 
 
 def gathered(tensor: GlobalTensor) -> Tensor:
@@ -107,6 +114,21 @@ def relayout(tensor: GlobalTensor, placement: Placement | None, sbp: object) -> 
         if placement.same_ranks(source.placement):
             target = source.on(placement.type)
     return resharded(tensor, Sharding(target))
+
+
+def with_gradient_as(tensor: GlobalTensor, sbp: object) -> GlobalTensor:
+    """A view of `tensor`, whose gradient is boxed to `sbp` on its way back."""
+    with naming("to_global"):
+        sharding = Sharding(
+            target_layout(tensor.placement, sbp_tuple(sbp, tensor.placement), tuple(tensor.shape))
+        )
+    with _torch.no_torch_function():
+        if not (tensor.requires_grad and torch.is_grad_enabled()):
+            return tensor
+        keep_backward_on_this_thread()
+        view: Any = tensor.view_as(tensor)
+        view.register_hook(lambda grad: None if grad is None else resharded(grad, sharding))
+        return view  # type: ignore[no-any-return]
 
 
 def local_piece(tensor: GlobalTensor) -> Tensor:

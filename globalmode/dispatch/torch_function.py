@@ -10,7 +10,7 @@ from torch.nn.functional import one_hot
 from globalmode import _torch
 from globalmode._torch import is_jit_tracing, no_subclass_function
 from globalmode.arguments import Args, Kwargs, replaced
-from globalmode.dispatch import recurrent, subclasses
+from globalmode.dispatch import optimizer_ops, recurrent, stages, subclasses
 from globalmode.dispatch.redistribute import keep_backward_on_this_thread
 from globalmode.engine import commands
 from globalmode.engine.commands import Declined, call_function
@@ -18,7 +18,7 @@ from globalmode.function_traits import BACKWARD, TRAITS, Traits, traits_of
 from globalmode.tensor.global_tensor import GlobalTensor
 
 _NO_KWARGS: Kwargs = {}
-_HAS_SUBCLASS = Declined.HAS_SUBCLASS
+_NEEDS_DISPATCH = Declined.NEEDS_DISPATCH
 
 
 def torch_function(cls: type, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
@@ -34,8 +34,10 @@ def call(func: Any, args: Args, kwargs: Kwargs | None) -> Any:
     result = call_function(func, args, kwargs)
     if type(result) is not Declined:
         return result
-    if result is _HAS_SUBCLASS:
-        return subclasses.call_whole(func, traits, args, kwargs)
+    if result is not _NEEDS_DISPATCH:
+        if result is Declined.HAS_SUBCLASS:
+            return subclasses.call_whole(func, traits, args, kwargs)
+        return call(func, *stages.with_copies(args, kwargs, stages.meet(traits, args, kwargs)))
     with no_subclass_function():
         if traits.reads_memory:
             args, kwargs = _with_plain_integers(traits, args, kwargs)
@@ -47,6 +49,8 @@ def call(func: Any, args: Args, kwargs: Kwargs | None) -> Any:
                 return func(*args, **kwargs)
         if func is one_hot:
             _check_classes(*args, **kwargs)
+        if traits.name in optimizer_ops.HANDLERS and len(args) > 1:
+            return optimizer_ops.HANDLERS[traits.name](func, args, kwargs)
         if traits.has_state:
             args = recurrent.with_split_state(traits.name, args)
         return func(*args, **kwargs)

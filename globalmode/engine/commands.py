@@ -36,7 +36,7 @@ from globalmode._torch import (
 from globalmode.arguments import Args, Kwargs, operands
 from globalmode.comm import agreement, objects, tracing, world
 from globalmode.comm.agreement import fold_call
-from globalmode.engine import call_digests, fast_path, op_log, plain_tensors, router
+from globalmode.engine import call_digests, fast_path, op_log, placements, plain_tensors, router
 from globalmode.engine.buckets import PendingGradient, buckets
 from globalmode.engine.known_calls import KNOWN_CALLS
 from globalmode.engine.propagation import decisions
@@ -148,6 +148,7 @@ class Declined(Enum):
 
     NEEDS_DISPATCH = auto()  # let torch take the call through autograd, down to `run_op`
     HAS_SUBCLASS = auto()  # another library's tensor is among the arguments
+    IS_APART = auto()  # bring the operands to the same ranks, and call again
 
 
 _NEEDS_DISPATCH = Declined.NEEDS_DISPATCH
@@ -167,6 +168,9 @@ def call_function(func: Any, args: Args, kwargs: Kwargs) -> Any:
             plain_tensors.compare_operands(plain, traits, args, kwargs)
         return _NEEDS_DISPATCH
     call = Call(func, traits, args, kwargs)
+    known = KNOWN_CALLS.get(call.key)
+    if known is None and placements.must_meet_first(call, args, kwargs):
+        return Declined.IS_APART
     if call.uncompared:
         if func not in BACKWARD and any(map(is_foreign, call.uncompared)):
             return Declined.HAS_SUBCLASS
@@ -174,7 +178,6 @@ def call_function(func: Any, args: Args, kwargs: Kwargs) -> Any:
             plain_tensors.compare_operands(call.uncompared, traits, args, kwargs)
     if call.numbers and not world.is_led:
         agreement.note(f"{traits.name}() with {call.numbers}")
-    known = KNOWN_CALLS.get(call.key)
     if known is None:
         known = KNOWN_CALLS.keep(call.key, fast_path.describe(call, call_digests.hash_new_call(call)))
     elif known.call_hash is not None:

@@ -46,6 +46,8 @@ def compare_operands(tensors: Iterable[Tensor], traits: Traits, args: Args, kwar
         unread += operands(args[:1])
     if traits.second_is_pattern:
         unread += operands(args[1:])
+    if kwargs.get("is_first_step"):  # fused SGD, which is about to fill its momentum buffers
+        unread += operands(args[2:3])
     for tensor in tensors:
         if not any(tensor is other for other in unread):
             compare_once(tensor)

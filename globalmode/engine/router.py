@@ -9,13 +9,12 @@ from globalmode import _torch
 from globalmode._torch import Op
 from globalmode.arguments import Args, Kwargs, name_of, operands, substituted
 from globalmode.comm import tracing
-from globalmode.engine import op_log
+from globalmode.engine import op_log, placements
 from globalmode.engine.decompositions import DECOMPOSITIONS
 from globalmode.engine.ops import concat, draws, factories, views
 from globalmode.engine.ops.by_rule import compute
 from globalmode.engine.ops.fallback import pack_sequence, run_whole
 from globalmode.engine.propagation.decisions import decide
-from globalmode.errors import LayoutError
 from globalmode.rules.table import has_rule
 from globalmode.tensor.global_tensor import GlobalTensor
 from globalmode.tensor.pieces import whole_of
@@ -31,14 +30,9 @@ def route(op: Op, args: Args, kwargs: Kwargs) -> Any:
     handler, _ = HANDLERS.get(id(op)) or HANDLERS.setdefault(id(op), (_handler_for(op), op))
     try:
         return handler(op, args, kwargs)
-    except LayoutError:
-        if not _torch.in_backward() or len({t.placement.flat for t in _global(args, kwargs)}) < 2:
-            raise
-    # A tensor that was used on two placements gets a gradient from each, which autograd now adds.
-    first = _global(args, kwargs)[0].placement
-    tensors = operands(args, kwargs)
-    met = [whole_of(t) if isinstance(t, GlobalTensor) and t.placement != first else t for t in tensors]
-    return handler(op, *substituted(args, kwargs, met))
+    except placements.Apart:
+        op_log.mark(op)
+    return handler(op, *placements.together(op, args, kwargs))
 
 
 def _global(args: Args, kwargs: Kwargs) -> list[GlobalTensor]:

@@ -142,6 +142,16 @@ class Layout:
             return self
         return Layout(self.placement.with_type(device_type), self.sbp, self.shape, self.extents)
 
+    def moved_to(self, placement: Placement) -> "Layout":
+        """The like layout on other ranks: summed, and cut evenly along the same dimensions.
+
+        With another number of axes, all of them cut the first split dimension.
+        """
+        sbp = [broadcast if entry.dim is None else entry for entry in self.sbp]
+        if placement.ndim != len(sbp):
+            sbp = [split(min(self.cuts)) if self.cuts else broadcast] * placement.ndim
+        return Layout.of(placement, sbp, self.shape)
+
     @cached_property
     def _hash(self) -> int:
         return hash((self.placement, self.sbp, self.shape, self.extents))

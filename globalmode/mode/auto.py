@@ -2,6 +2,7 @@
 
 Going from broadcast to split sends nothing, so the batch is found however it came into the program.
 Only the operand that carries the samples is split here; the op's rule then slices the others to match.
+Heavy work runs on the ranks of its weights if they are placed, and otherwise on the block's.
 """
 
 from collections import deque
@@ -15,10 +16,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from globalmode import _torch
-from globalmode.arguments import operands, substituted
-from globalmode.dispatch import GlobalTensor, flops, redistribute
+from globalmode.arguments import operands
+from globalmode.comm import world
+from globalmode.dispatch import GlobalTensor, flops, redistribute, stages
 from globalmode.dispatch.torch_function import call
 from globalmode.engine import commands
+from globalmode.function_traits import TRAITS, traits_of
 from globalmode.layouts import Layout, Placement, balanced
 from globalmode.mode.block import Block
 from globalmode.sbp import split
@@ -145,28 +148,89 @@ def _samples(tensor: Tensor, dim: int) -> int:
 
 
 def _heavy(block: Block, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    if args and isinstance(args[0], GlobalTensor) and not args[0].global_layout.is_broadcast:
+    if _is_shared_out(block, args):
         return call(func, args, kwargs)
-    split = {id(whole): result for whole, _, result in split_batch(block, func, args, kwargs)}
-    if not split:
-        return _counted(block, func, args, kwargs)
-    return call(func, *substituted(args, kwargs, [split.get(id(t), t) for t in operands(args, kwargs)]))
+    if sent := send_inputs(block, func, args, kwargs):
+        args, kwargs = stages.with_copies(args, kwargs, sent)
+    if split := [(whole, result) for whole, _, result in split_batch(block, func, args, kwargs)]:
+        return call(func, *stages.with_copies(args, kwargs, split))
+    return _counted(block, func, args, kwargs)
+
+
+def _is_shared_out(block: Block, args: Any) -> bool:
+    """Whether the input is split already, on ranks that the block leaves it on."""
+    if not args or not isinstance(args[0], GlobalTensor) or not (layout := args[0].global_layout).cuts:
+        return False
+    return not block.moves or layout.placement.flat == block.placement.flat  # type: ignore[union-attr]
+
+
+def _may_choose(block: Block, func: Any) -> bool:
+    is_traced = _torch.call_context() is _torch.TRANSFORMED or _torch.is_recording()
+    return block.splits and func in _HEAVY and world.world_size() > 1 and not is_traced
+
+
+def send_inputs(block: Block, func: Any, args: Any, kwargs: dict[str, Any]) -> stages.Copies:
+    """Bring heavy work to the ranks of its placed weights, or else to the block's. Each gets its rows."""
+    tensors = operands(args, kwargs)
+    spread = [tensor for tensor in tensors if isinstance(tensor, GlobalTensor)]
+    if all(tensor.placement == block.placement for tensor in spread) or _is_shared_out(block, args):
+        return []
+    if not _may_choose(block, func):
+        return []
+    with _torch.no_torch_function():
+        fixed = stages.fixed_home(TRAITS.get(func) or traits_of(func), args, kwargs)
+        home = fixed or _home_in(block, tensors, spread)
+        if all(tensor.placement.same_ranks(home) for tensor in spread):
+            return []
+        rows = {
+            id(tensor): between_samples(home, home.type, tuple(tensor.shape), dim, samples)
+            for tensor, dim, samples in find_batch(func, args, kwargs)
+            if isinstance(tensor, GlobalTensor) and tensor.global_layout.is_broadcast
+        }
+        return stages.send(spread, home, rows, to_its_device=fixed is not None)
+
+
+def _home_in(block: Block, tensors: list[Tensor], spread: list[GlobalTensor]) -> Placement:
+    """The ranks for heavy work that has no placed weights.
+
+    Work without any weights, such as attention, may belong to a module that is placed on some of the block's
+    ranks, and so it stays on those.
+    """
+    assert block.placement is not None
+    own = spread[0].placement if len(spread) == 1 else stages.cheapest_home(spread)
+    ranks, allowed = set(own.flat), set(block.placement.flat)
+    has_weights = any(_is_weight(t) for t in tensors if not isinstance(t, GlobalTensor))
+    return own if ranks == allowed or (ranks < allowed and not has_weights) else block.placement
 
 
 def split_batch(
     block: Block, func: Any, args: Any, kwargs: dict[str, Any]
-) -> list[tuple[Tensor, int, GlobalTensor]]:
+) -> list[tuple[Tensor, int | None, GlobalTensor]]:
     """Split heavy work unless it is split already. Gives each operand, its samples, and what replaces it."""
-    spread = [tensor for tensor in operands(args, kwargs) if isinstance(tensor, GlobalTensor)]
-    if not block.splits or func not in _HEAVY or not all(t.global_layout.is_broadcast for t in spread):
+    tensors = operands(args, kwargs)
+    spread = [tensor for tensor in tensors if isinstance(tensor, GlobalTensor)]
+    if not all(tensor.global_layout.is_broadcast for tensor in spread) or not _may_choose(block, func):
         return []
-    placement = spread[0].placement if spread else block.placement
-    assert placement is not None
-    if len(placement.flat) == 1 or _torch.call_context() is _torch.TRANSFORMED or _torch.is_recording():
-        return []
+    home = spread[0].placement if spread else block.placement
+    assert home is not None
     with _torch.no_torch_function():
-        found = find_batch(func, args, kwargs)
-        return [(whole, samples, _split(whole, dim, samples, placement)) for whole, dim, samples in found]
+        if len(home.flat) > 1 and (found := find_batch(func, args, kwargs)):
+            return [
+                (t, n, _borrowed(t, between_samples(home, t.device.type, tuple(t.shape), dim, n)))
+                for t, dim, n in found
+            ]
+        if spread or len(home.flat) == world.world_size() or not _are_ordinary(tensors):
+            return []
+        # There is nothing to split, but one global operand keeps the work off the ranks outside the block.
+        first = [t for t in tensors if not _is_weight(t)][:1] or tensors[:1]
+        return [
+            (t, None, _borrowed(t, Sharding(Layout.whole(home.with_type(t.device.type), t.shape))))
+            for t in first
+        ]
+
+
+def _are_ordinary(tensors: list[Tensor]) -> bool:
+    return all(can_be_global(tensor) and not is_foreign(tensor) for tensor in tensors)
 
 
 def find_batch(func: Any, args: Any, kwargs: dict[str, Any]) -> list[tuple[Tensor, int, int]]:
@@ -175,24 +239,24 @@ def find_batch(func: Any, args: Any, kwargs: dict[str, Any]) -> list[tuple[Tenso
         batch = _HEAVY[func](*args, **kwargs)
     except (TypeError, AttributeError, IndexError):  # the call itself will say what is wrong
         return []
-    if batch is None or not all(can_be_global(t) and not is_foreign(t) for t in operands(args, kwargs)):
+    if batch is None or not _are_ordinary(operands(args, kwargs)):
         return []
     tensors, dim = batch
     return [(t, dim, _samples(t, dim)) for t in tensors] if _samples(tensors[0], dim) > 1 else []
 
 
-def _split(tensor: Tensor, dim: int, samples: int, placement: Placement) -> GlobalTensor:
+def _borrowed(tensor: Tensor, sharding: Sharding) -> GlobalTensor:
     if not isinstance(tensor, GlobalTensor):
         commands.compare(tensor)
-    return redistribute.borrowed(
-        tensor, between_samples(placement, tensor.device.type, tuple(tensor.shape), dim, samples)
-    )
+    return redistribute.borrowed(tensor, sharding)
 
 
 @lru_cache(maxsize=256)
 def between_samples(
     placement: Placement, device_type: str, shape: tuple[int, ...], dim: int, samples: int
 ) -> Sharding:
+    if len(placement.flat) == 1:
+        return Sharding(Layout.whole(placement.with_type(device_type), shape))
     extents = [count * shape[dim] // samples for count in balanced(samples, *placement.shape)]
     return Sharding(
         Layout.of(placement.with_type(device_type), [split(dim)] * placement.ndim, shape, {dim: extents})

@@ -76,6 +76,7 @@ def split(tensor: torch.Tensor, samples: int | None) -> None:
     """Stands in a node for cutting a whole tensor as its result is cut, which sends nothing.
 
     `samples` is how many samples `sbp.auto` found in it, or None if it follows another operand's cuts.
+    A node that is not local may also send the tensor to its result's ranks.
     """
 
 

@@ -19,7 +19,7 @@ from globalmode.tensor.wrapping import owned, rebind, wrap_whole
 def run_whole(op: Op, args: Args, kwargs: Kwargs) -> Any:
     """Run on every rank of the world, so that plain tensors and generators stay equal."""
     tensors = operands(args, kwargs)
-    placement = shared_placement(op, tensors)
+    placement = shared_placement(tensors)
     targets = {id(tensors[position]) for position in written(op, args, kwargs)}
     wholes = {id(tensor): tensor for tensor in tensors}
     copied = []

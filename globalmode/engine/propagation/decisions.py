@@ -104,7 +104,7 @@ def _takes_any_number(op: Op) -> bool:
 
 
 def _decide(op: Op, args: Args, kwargs: Kwargs, tensors: Sequence[Tensor]) -> Decision:
-    placement = shared_placement(op, tensors)
+    placement = shared_placement(tensors)
     written = arguments.written(op, args, kwargs)
     are_broadcast = all(t.global_layout.is_broadcast for t in tensors if isinstance(t, GlobalTensor))
     are_direct = all(is_direct(t) for t in tensors if isinstance(t, GlobalTensor))

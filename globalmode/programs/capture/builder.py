@@ -41,6 +41,7 @@ class Builder:
         self.state: list[Tensor] = []  # those of `graph.state`
         self.transcript: list[Any] = []  # each call with its shapes and numbers, to compare a rehearsal with
         self._indices: dict[int, tuple[ref[Tensor], int]] = {}
+        self._copies: set[int] = set()  # those of `add_copy` that are known to be up to date
 
     def set_inputs(self, tensors: Iterable[Tensor], numbers: Iterable[Any]) -> None:
         self.graph.inputs = list(map(self._add, tensors)) + [n.ref.index for n in numbers if is_symbol(n)]
@@ -64,10 +65,21 @@ class Builder:
             return shape
         return torch.Size([self.algebra.record(nodes.size, (Ref(index), d), n) for d, n in enumerate(shape)])
 
-    def add_split(self, whole: Tensor, samples: int, result: GlobalTensor) -> None:
+    def add_split(self, whole: Tensor, samples: int | None, result: GlobalTensor) -> None:
         source = self._index(whole)
         index = self._add(result, base=source)
         self.graph.nodes.append(Node(nodes.split, (Ref(source), samples), {}, [index], Settings.now()))
+
+    def add_copy(self, source: Tensor, copy: GlobalTensor) -> None:
+        """`copy` has the source's value on other ranks. One sending serves until the next write."""
+        known, index = self._indices.get(id(copy), (None, -1))
+        if known is None or known() is not copy or index not in self._copies:
+            self.check([source])
+            args = Ref(self._index(source)), None
+            self._copies.add(index := self._add(copy))
+            self.graph.nodes.append(
+                Node(nodes.split, args, {}, [index], Settings.now(), False, source=caller())
+            )
 
     def add_call(self, call: Made, result: Any, seen: Seen, work: Work | None) -> None:
         name = call.args[1] if call.func is nodes.method else call.traits.name
@@ -75,6 +87,8 @@ class Builder:
         memories = set(map(_memory, seen.written))
         written = [tensor for tensor in tensors if _memory(tensor) in memories] if memories else []
         self.check(written)
+        if written:
+            self._copies.clear()
         others = _beside_tensors(result)
         if name not in _READS and any(other is not None for other in others):
             if tensors or seen.draws or _torch.is_op_or_packet(call.func):

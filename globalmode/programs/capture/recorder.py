@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from types import CodeType, FrameType
 from typing import Any
 
@@ -19,9 +20,10 @@ from torch import Tensor
 
 from globalmode import _torch
 from globalmode._torch import guards
-from globalmode.arguments import operands, substituted
+from globalmode.arguments import operands
 from globalmode.comm import tracing
 from globalmode.comm.source_lines import caller, is_machinery
+from globalmode.dispatch import stages
 from globalmode.engine import op_log
 from globalmode.engine.locality import Made
 from globalmode.function_traits import BACKWARD, TRAITS, Traits, traits_of, words
@@ -191,16 +193,26 @@ class Recorder(torch.overrides.TorchFunctionMode):
             self.refuse(f"it uses {name}")
             return self._call(func, args, kwargs)
         if func in auto.COUNTED:
-            given = concrete((args, kwargs)) if self._is_dynamic else (args, kwargs)
+            args, kwargs = self._sent(partial(auto.send_inputs, builder.block, func), args, kwargs)
             with _torch.no_torch_function():
-                found = auto.split_batch(builder.block, func, *given)
+                found = auto.split_batch(builder.block, func, *self._concrete(args, kwargs))
             for whole, samples, result in found:
                 self._build(Builder.add_split, whole, samples, result)
-            if split := {id(whole): result for whole, _, result in found}:
-                args, kwargs = substituted(
-                    args, kwargs, [split.get(id(t), t) for t in operands(args, kwargs)]
-                )
+            if found:
+                args, kwargs = stages.with_copies(args, kwargs, [(whole, new) for whole, _, new in found])
+        args, kwargs = self._sent(partial(stages.meet, traits), args, kwargs)
         return self._record(func, traits, tuple(args), kwargs)
+
+    def _concrete(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        return concrete((args, kwargs)) if self._is_dynamic else (args, kwargs)
+
+    def _sent(self, send: Callable[..., stages.Copies], args: Any, kwargs: dict[str, Any]) -> Any:
+        """Operands go to other ranks in nodes of their own, so that a replay need not choose where."""
+        with _torch.no_torch_function():
+            copies = send(*self._concrete(args, kwargs))
+        for source, copy in copies:
+            self._build(Builder.add_copy, source, copy)
+        return stages.with_copies(args, kwargs, copies) if copies else (args, kwargs)
 
     def _record(self, func: Any, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._build(Builder.check, operands(args, kwargs))

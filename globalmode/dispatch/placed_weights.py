@@ -1,0 +1,23 @@
+"""Knowing a placed module's weights, also through their views, so that they stay where they are."""
+
+from typing import Any
+from weakref import WeakSet
+
+from torch import nn
+
+from globalmode.dispatch import savers
+from globalmode.tensor.global_tensor import GlobalTensor
+from globalmode.tensor.metadata import storage_key
+
+_memories: WeakSet[Any] = WeakSet()
+
+
+def mark(tensor: GlobalTensor) -> None:
+    """Call this for a parameter or buffer whenever it gets new memory."""
+    if savers.is_on_some_ranks(tensor):
+        _memories.add(storage_key(tensor))
+        savers.serve_save_pretrained()
+
+
+def is_weight(tensor: GlobalTensor) -> bool:
+    return isinstance(tensor, nn.Parameter) or (bool(_memories) and storage_key(tensor) in _memories)

@@ -1,0 +1,82 @@
+"""Saving a stage's weights without leaving copies of them on the other ranks.
+
+safetensors reads through raw pointers. Whoever holds one may write through it at any time, so ranks outside
+a tensor's placement would have to keep a copy for as long as the tensor lives. But a saver only reads.
+"""
+
+import sys
+from collections.abc import Iterator
+from functools import cache, wraps
+from types import FrameType
+from typing import Any
+
+from torch import Tensor, nn
+
+from globalmode import _torch
+from globalmode.comm import world
+from globalmode.engine import commands
+from globalmode.engine.commands import Access
+from globalmode.tensor.global_tensor import GlobalTensor
+from globalmode.tensor.metadata import storage_key
+
+_LOANS = "<globalmode: lent memory>"
+
+
+def memory_of(tensor: GlobalTensor) -> Tensor:
+    """The whole value as a plain tensor, whose memory lasts for as long as the caller may use it."""
+    frames = list(_frames_of("safetensors")) if is_on_some_ranks(tensor) else []
+    if not frames:
+        return commands.read(tensor, Access.MEMORY)
+    # A frame's extra variables are freed with it. While one loan lasts, later ones have the same address.
+    whole = commands.read(tensor, Access.SAVED)
+    frames[-1].f_locals.setdefault(_LOANS, []).append(whole)
+    return whole
+
+
+@cache
+def serve_save_pretrained() -> None:
+    """Give `save_pretrained` plain weights in host memory. It goes on to read them on the first rank only."""
+    original = nn.Module.state_dict
+
+    @wraps(original)
+    def state_dict(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        state = original(module, *args, **kwargs)
+        if args or kwargs.get("destination") is not None:  # a child's part
+            return state
+        if any(
+            frame.f_code.co_name == "save_pretrained" for frame in _frames_of("diffusers", "transformers")
+        ):
+            _gather_into_host(state)
+        return state
+
+    nn.Module.state_dict = state_dict  # type: ignore[assignment,method-assign]
+
+
+def _gather_into_host(state: dict[str, Any]) -> None:
+    wholes: dict[Any, Tensor] = {}
+    with _torch.no_torch_function():
+        for name, tensor in list(state.items()):
+            if isinstance(tensor, GlobalTensor) and is_on_some_ranks(tensor):
+                key = (
+                    storage_key(tensor),
+                    tensor.storage_offset(),
+                    tensor.shape,
+                    tensor.stride(),
+                    tensor.dtype,
+                )
+                if key not in wholes:  # Tied weights stay tied.
+                    wholes[key] = commands.read(tensor, Access.COPY).cpu()
+                state[name] = wholes[key]
+
+
+def is_on_some_ranks(tensor: GlobalTensor) -> bool:
+    return len(tensor.placement.flat) < world.world_size()
+
+
+def _frames_of(*packages: str) -> Iterator[FrameType]:
+    """This thread's running calls of functions of these packages, from the innermost outwards."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if str(frame.f_globals.get("__name__")).partition(".")[0] in packages:
+            yield frame
+        frame = frame.f_back
