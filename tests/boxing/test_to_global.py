@@ -110,11 +110,8 @@ def test_a_rank_outside_runs_the_program_and_reads_the_value():
 def test_operands_on_different_ranks():
     left = gm.to_global(torch.ones(8, 6), gm.placement("cpu", [0, 1]), S0)
     right = gm.to_global(torch.ones(8, 6), gm.placement("cpu", [2, 3]), B)
-    with pytest.raises(gm.LayoutError) as caught:
-        left + right
-    for text in "split(0) on cpu ranks [0, 1]", "broadcast on cpu ranks [2, 3]", ".to_global(placement=":
-        assert text in str(caught.value)
-    assert (left + right.to_global(placement=left.placement)).sum().item() == 96
+    assert (left + right).sum().item() == 96
+    assert (left + right.to_global(placement=left.placement)).placement == left.placement
 
 
 @on_ranks(4)

@@ -263,3 +263,19 @@ def test_a_module_takes_its_gradients_and_an_unfinished_pass_to_the_device():
     unfinished.backward()
     assert layer.weight.grad.placement == gm.placement("sim")
     assert value_of(layer.weight.grad).tolist() == [[6, 6]] * 4
+
+
+@on_devices(2)
+def test_a_stage_on_a_device_takes_inputs_from_a_stage_on_the_host():
+    plain, x = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2)), torch.randn(3, 4)
+    plain(x).sum().backward()
+    for block in global_mode(), global_mode(False):
+        placed = copy.deepcopy(plain)
+        gm.to_global(placed[0], gm.placement("cpu", [0]))
+        gm.to_global(placed[1], gm.placement("sim", [1]))
+        with block:
+            y = placed(x)
+            y.sum().backward()
+        assert y.placement == gm.placement("sim", [1])
+        torch.testing.assert_close(value_of(y), plain(x))
+        torch.testing.assert_close(value_of(placed[0].weight.grad), plain[0].weight.grad)

@@ -58,8 +58,9 @@ def test_a_mistake_that_every_rank_meets_spoils_nothing():
     x = spread(WHOLE)
     with pytest.raises(RuntimeError, match="size of tensor"):
         x.add_(torch.ones(5))
-    with pytest.raises(gm.LayoutError, match="same ranks"):
-        x + gm.to_global(WHOLE, gm.placement("cpu", [0]), gm.sbp.broadcast)
+    elsewhere = gm.to_global(WHOLE, gm.placement("cpu", [0]), gm.sbp.broadcast)
+    with pytest.raises(gm.LayoutError, match="different ranks"):
+        torch.aminmax(torch.stack([WHOLE] * 2), dim=0, out=(x, elsewhere))
     same(x, WHOLE)
 
 
