@@ -1,5 +1,7 @@
 import runpy
+import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -13,12 +15,15 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 @on_ranks(4, timeout=240)
 def test_pipeline_stages():
-    models, log, difference = runpy.run_path(str(EXAMPLES / "pipeline_stages.py"))["main"]()
+    with mock.patch.object(sys, "path", [str(EXAMPLES), *sys.path]):
+        pipe, log, difference = runpy.run_path(str(EXAMPLES / "pipeline_stages.py"))["main"]()
     assert difference < 1e-4
+    models = pipe.text_encoder, pipe.unet, pipe.vae
     holds = [any(weight.to_local().numel() for weight in model.parameters()) for model in models]
     assert holds == [gm.rank() == 0, gm.rank() in (1, 2), gm.rank() == 3]
     assert log.fallbacks == []
-    assert [step.name for step in log.collectives] == ["scatter", "scatter", "gather"]
+    between_stages = [step.name for step in log.collectives if step.name != "all_to_all"]  # that is guidance
+    assert between_stages == ["scatter", "gather", "broadcast"]
 
 
 @on_ranks(4)
