@@ -12,7 +12,7 @@ from globalmode.containers import map_tensors, named_leaves
 from globalmode.convert import aliases, in_place
 from globalmode.convert.contents import Item, collect
 from globalmode.convert.survey import Fact, Survey, Target, agree
-from globalmode.dispatch import GlobalTensor, placed_weights, redistribute
+from globalmode.dispatch import GlobalTensor, optimizer_ops, placed_weights, redistribute, savers
 from globalmode.engine import commands
 from globalmode.layouts import Layout, Placement, naming
 from globalmode.sbp import Sbp, broadcast
@@ -64,8 +64,10 @@ def to_global(
             result = results[id(item.tensor)]
             for table, name in item.slots if result is not item.tensor else ():
                 table[name] = result
-            if item.slots and isinstance(result, GlobalTensor):
+            if item.slots and isinstance(result, GlobalTensor) and placed_weights.is_on_some_ranks(result):
                 placed_weights.mark(result)
+                savers.serve_save_pretrained()
+                optimizer_ops.place_loaded_state()
         in_place.update_holders(modules.values(), replaced)
         return map_tensors(lambda tensor: results[id(tensor)], value)  # type: ignore[no-any-return]
 

@@ -1,18 +1,25 @@
-"""The ops with which fused optimizers and `GradScaler` update a whole list of tensors.
+"""Updating each stage's weights where they lie, and keeping their optimizer state there.
 
-Such a list may span several stages. It is taken apart by placement, and each part is updated where it lies.
+Fused optimizers and `GradScaler` give one op a list that may span several stages. It is taken apart by
+placement.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import cache, wraps
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from globalmode.arguments import Args, Kwargs
+from globalmode.dispatch import redistribute
+from globalmode.dispatch.placed_weights import is_on_some_ranks
+from globalmode.engine import commands
 from globalmode.layouts import Placement
 from globalmode.tensor.global_tensor import GlobalTensor
+from globalmode.tensor.metadata import spec_of
+from globalmode.tensor.spec import can_be_global
 
 
 def _parts(tensors: Sequence[Tensor]) -> list[list[int]]:
@@ -43,3 +50,27 @@ HANDLERS: dict[str, Callable[[Any, Args, Kwargs], None]] = {
     **dict.fromkeys(["_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_"], _step),
     "_amp_foreach_non_finite_check_and_unscale_": _unscale,
 }
+
+
+@cache
+def place_loaded_state() -> None:
+    """State from a file is plain. Left so, every rank would hold it, and each step would gather for it."""
+    original = torch.optim.Optimizer.load_state_dict
+
+    @wraps(original)
+    def load_state_dict(optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> None:
+        original(optimizer, *args, **kwargs)
+        for weight in (weight for group in optimizer.param_groups for weight in group["params"]):
+            if isinstance(weight, GlobalTensor) and is_on_some_ranks(weight):
+                _place_like(weight, optimizer.state.get(weight, {}))
+
+    torch.optim.Optimizer.load_state_dict = load_state_dict  # type: ignore[assignment,method-assign]
+
+
+def _place_like(weight: GlobalTensor, state: dict[str, Any]) -> None:
+    for name, value in list(state.items()):
+        is_dense = isinstance(value, Tensor) and can_be_global(value)
+        if is_dense and name != "step" and (value.shape, value.device) == (weight.shape, weight.device):
+            if not isinstance(value, GlobalTensor):
+                commands.compare(value)
+            state[name] = redistribute.resharded(value, spec_of(weight).sharding.summed())

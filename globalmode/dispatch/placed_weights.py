@@ -5,18 +5,21 @@ from weakref import WeakSet
 
 from torch import nn
 
-from globalmode.dispatch import savers
+from globalmode.comm import world
 from globalmode.tensor.global_tensor import GlobalTensor
 from globalmode.tensor.metadata import storage_key
 
 _memories: WeakSet[Any] = WeakSet()
 
 
+def is_on_some_ranks(tensor: GlobalTensor) -> bool:
+    return len(tensor.placement.flat) < world.world_size()
+
+
 def mark(tensor: GlobalTensor) -> None:
     """Call this for a parameter or buffer whenever it gets new memory."""
-    if savers.is_on_some_ranks(tensor):
+    if is_on_some_ranks(tensor):
         _memories.add(storage_key(tensor))
-        savers.serve_save_pretrained()
 
 
 def is_weight(tensor: GlobalTensor) -> bool:

@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from globalmode import _torch
-from globalmode.comm import world
+from globalmode.dispatch.placed_weights import is_on_some_ranks
 from globalmode.engine import commands
 from globalmode.engine.commands import Access
 from globalmode.tensor.global_tensor import GlobalTensor
@@ -67,10 +67,6 @@ def _gather_into_host(state: dict[str, Any]) -> None:
                 if key not in wholes:  # Tied weights stay tied.
                     wholes[key] = commands.read(tensor, Access.COPY).cpu()
                 state[name] = wholes[key]
-
-
-def is_on_some_ranks(tensor: GlobalTensor) -> bool:
-    return len(tensor.placement.flat) < world.world_size()
 
 
 def _frames_of(*packages: str) -> Iterator[FrameType]:

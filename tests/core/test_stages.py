@@ -455,6 +455,8 @@ def checkpoints_pass_between_one_process_and_stages():
         step(model, optimizer)
         same(model.state_dict(), models[0].state_dict())
     assert [layer.weight.placement for layer in models[3][:2]] == [on(0), on(2, 1)]
+    moments = [optimizers[3].state[layer.weight]["exp_avg"] for layer in models[3]]
+    assert [getattr(moment, "placement", None) for moment in moments] == [on(0), on(2, 1), None]
     models[3][0].load_state_dict(models[1][1].state_dict())
     assert models[3][0].weight.placement == on(0)
     same(models[3][0].state_dict(), models[0][1].state_dict())
