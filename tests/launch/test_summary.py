@@ -52,6 +52,11 @@ def test_work_on_some_ranks_is_not_said_to_be_repeated():
     mine, others = Work(8, 8, False, line), Work(8, 0, False, line)
     assert summarize([tally_of(mine, others)] * 2).endswith("did 50% of the arithmetic.")
     assert "did 100% of the arithmetic. Rank 1 was idle" in summarize([tally_of(mine), tally_of(others)])
+    encoder, denoiser = (
+        tally_of(mine, Work(800, 0, False, line)),
+        tally_of(others, Work(800, 800, False, line)),
+    )
+    assert summarize([encoder, denoiser]).endswith("did 99% of the arithmetic.")
 
 
 def test_advice_blames_a_fallback_at_the_same_line_and_not_the_batch():

@@ -94,6 +94,9 @@ def _advice_on_repeated_work(tallies: Sequence[Tally]) -> str:
 
 def _advice_on_balance(tallies: Sequence[Tally]) -> str:
     """Looks past what all ranks repeat, which keeps a rank busy and helps nobody."""
+    has_stages = any(t.own_unsplit_flops < t.flops - t.split_flops for t in tallies)
+    if has_stages and all(tally.own_flops for tally in tallies):
+        return ""  # The script has chosen each model's ranks, and not for an even load.
     repeated = _repeated(tallies)
     loads = [t.own_flops - max(repeated - (_total(tallies) - t.flops), 0) for t in tallies]
     even = sum(loads) / len(loads)
