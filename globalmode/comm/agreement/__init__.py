@@ -6,7 +6,16 @@ the payload. `at_exit` compares once more when the program ends, and `mismatch` 
 """
 
 from globalmode.comm.agreement.at_exit import check_at_exit, leave
-from globalmode.comm.agreement.digest import fold, fold_call, is_in_step, muted, note, note_tensor, stamp
+from globalmode.comm.agreement.digest import (
+    fold,
+    fold_call,
+    is_in_step,
+    muted,
+    note,
+    note_tensor,
+    restarts,
+    stamp,
+)
 from globalmode.comm.agreement.rounds import (
     announce,
     cast_vote,
@@ -37,6 +46,7 @@ __all__ = [
     "note_tensor",
     "raise_everywhere",
     "reset",
+    "restarts",
     "settle",
     "share",
     "stamp",

@@ -22,6 +22,7 @@ _KEPT_NOTES = 1024  # Of the first since the ranks agreed, and as many of the la
 _digest = 0
 _thread = threading.main_thread().ident
 _is_muted = False
+_restarts = 0
 _NoteFields = tuple[int, int, str, SourceLine, bool]  # A bare tuple is quicker to make.
 _first_notes: list[_NoteFields] = []
 _last_notes: deque[_NoteFields] = deque(maxlen=_KEPT_NOTES)
@@ -98,11 +99,17 @@ def begin_command(number: int) -> None:
 
 
 def restart() -> None:
-    global _digest, _thread, sketches
+    global _digest, _restarts, _thread, sketches
     link = world.started()
+    _restarts += 1
     _digest, sketches = 0, Sketches()
     _thread = get_ident() if link is None else link.thread
     forget_notes()
+
+
+def restarts() -> int:
+    """It changes whenever the ranks start afresh, as after an error that found them at different ops."""
+    return _restarts
 
 
 def signature(doing: str, source: SourceLine | None = None) -> int:
