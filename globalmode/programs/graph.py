@@ -41,7 +41,7 @@ class Value:
     device_type: str
     shape: tuple[int, ...]
     stride: tuple[int, ...]
-    lopsided: bool
+    lopsided: int
     has_piece: bool
     """Whether ops can run on its piece as it is: it is neither a partial sum nor an indirect view."""
     requires_grad: bool

@@ -212,7 +212,7 @@ def _value_of(tensor: Tensor, base: int | None) -> Value:
         (spec or tensor).device.type,
         tuple((spec or tensor).shape),
         tensor.stride(),
-        spec is not None and spec.lopsided,
+        0 if spec is None else spec.lopsided,
         locality.has_piece(tensor),
         tensor.requires_grad,
         base,
