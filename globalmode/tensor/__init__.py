@@ -4,5 +4,5 @@ A `GlobalTensor` has a `Shard`: its `TensorSpec`, which is equal on all ranks, a
 and its views share a `GlobalStorage`. Other code uses two sets of functions:
 
 - `metadata` and `cache_keys` never communicate, and are for anyone.
-- `pieces`, `wrapping`, `half_terms` and `resharding` handle values, and are for the engine alone.
+- `pieces`, `wrapping`, `half_terms`, `lookups` and `resharding` handle values, and are for the engine alone.
 """

@@ -60,7 +60,9 @@ def is_in_shared_memory(tensor: GlobalTensor) -> bool:
 
 def move_to_shared_memory(tensor: GlobalTensor) -> None:
     """`share_memory_` for this rank's piece. The layout stays."""
-    tensor._shard.shared_storage().piece.share_memory_()
+    storage = tensor._shard.shared_storage()
+    storage.piece.share_memory_()
+    storage.is_piece_exposed = True  # to other processes
 
 
 def is_foreign(tensor: Tensor) -> bool:

@@ -60,7 +60,8 @@ def mark_escaped(tensor: GlobalTensor) -> None:
 def expose_piece(tensor: GlobalTensor) -> Tensor:
     """This rank's piece, for the user to keep and to write to."""
     shard = tensor._shard
-    mark_escaped(tensor)
+    storage = shard.shared_storage()
+    storage.has_escaped = storage.is_piece_exposed = True
     return reshard(shard.read(), shard.spec.sharding, Sharding(shard.spec.layout))
 
 

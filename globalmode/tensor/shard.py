@@ -9,7 +9,7 @@ from torch import is_inference_mode_enabled
 
 from globalmode.comm import world
 from globalmode.comm.agreement import stamp
-from globalmode.tensor import strides
+from globalmode.tensor import kept_copies, strides
 from globalmode.tensor.resharding import reshard
 from globalmode.tensor.sharding import Sharding, everywhere
 from globalmode.tensor.spec import NO_BITS, TensorSpec
@@ -95,9 +95,10 @@ class Shard:
         if self.view is None or self.view.is_direct:
             piece = self.boxed(self.read(), target)
         elif target == self.spec.sharding:
-            piece = storage.fetch(self.view)
+            kept = self._from_kept_copy(target)
+            piece = storage.fetch(self.view) if kept is None else kept
         else:
-            return reshard(self.read(), self.spec.sharding, target)
+            return self.boxed(self.read(), target)
         self.last_copy = (storage.version, target, piece)
         return piece
 
@@ -108,10 +109,24 @@ class Shard:
 
     def boxed(self, piece: torch.Tensor, target: Sharding) -> torch.Tensor:
         """The result of `read`, in another sharding. A half-precision sum is rounded only once it is done."""
-        terms = None if self.storage is None or target == self.spec.sharding else self.unrounded()
-        if terms is None:
-            return reshard(piece, self.spec.sharding, target)
-        return reshard(terms, self.spec.sharding, target).to(piece.dtype)
+        source = self.spec.sharding
+        if target == source:
+            return piece
+        is_small = kept_copies.is_small(self.spec if self.storage is None else self.storage.spec)
+        if is_small and kept_copies.must_send(source, target):
+            kept = self._from_kept_copy(target)
+            if kept is not None:
+                return kept
+        terms = self.unrounded()
+        return (
+            reshard(piece, source, target)
+            if terms is None
+            else reshard(terms, source, target).to(piece.dtype)
+        )
+
+    def _from_kept_copy(self, target: Sharding) -> torch.Tensor | None:
+        offset = 0 if self.view is None else self.view.offset
+        return kept_copies.read(self.shared_storage(), self.spec, offset, target)
 
     def unrounded(self) -> torch.Tensor | None:
         """This rank's term of a half-precision partial sum in float32, if the op that made it gave one."""
@@ -182,7 +197,8 @@ class Shard:
         if storage not in memo:
             base = memo[storage] = Shard(copy.deepcopy(storage.piece.detach(), memo), storage.spec)
             twin = base.shared_storage()
-            twin.has_escaped = storage.has_escaped
+            twin.has_escaped, twin.is_piece_exposed = storage.has_escaped, storage.is_piece_exposed
+            twin.keeps_no_copy = storage.keeps_no_copy
             twin.mirror, twin.unrounded = copy.deepcopy((storage.mirror, storage.unrounded), memo)
             twin.watch(storage.is_watched)
         shard: Shard = memo[storage] if self.view is None else memo[storage].new_view(self.view)

@@ -1,6 +1,7 @@
 """The memory that a global tensor shares with its views."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Protocol
 from weakref import ref
 
@@ -28,6 +29,22 @@ class Member(Protocol):
     def is_direct(self) -> bool: ...
 
 
+@dataclass(eq=False)
+class KeptCopy:
+    """How a storage has been read since its last write. See `kept_copies`."""
+
+    restarts: int
+    was_read: bool = False
+    whole: torch.Tensor | None = None  # the base, on every rank of the world
+    is_agreed: bool = False
+    table: "ref[KeptCopy] | None" = None  # of the tensor in which these values were looked up
+
+    def count_for_table(self) -> None:
+        """The reference is weak, or `x = x[order]` would build a chain. A dead table is never read again."""
+        if self.table is not None and (table := self.table()) is not None:
+            table.was_read = True
+
+
 class GlobalStorage:
     """The memory behind a base and all its views. `piece` and `spec` are the base's.
 
@@ -45,13 +62,19 @@ class GlobalStorage:
     it or none has. It assumes that the piece is unchanged, so a write drops it.
 
     `outside` is the whole base, for ranks outside the placement to hand out. Writes are gathered into it too.
+
+    `kept` may hold a gathered copy. `is_piece_exposed` says that the user holds this rank's piece, and may
+    differ between ranks. Once all know that of any rank, the storage `keeps_no_copy`.
     """
 
     __slots__ = (
         "__weakref__",
         "being_saved",
         "has_escaped",
+        "is_piece_exposed",
         "is_watched",
+        "keeps_no_copy",
+        "kept",
         "members",
         "mirror",
         "on_read",
@@ -70,7 +93,8 @@ class GlobalStorage:
         self.members: list[ref[Member]] = []
         self.prune_at = 64
         self.version = 0
-        self.has_escaped = False
+        self.has_escaped = self.is_piece_exposed = self.keeps_no_copy = False
+        self.kept: KeptCopy | None = None
         self.mirror: torch.Tensor | None = None
         self.is_watched = False
         self.seen: int | None = None
@@ -85,7 +109,7 @@ class GlobalStorage:
 
     def watch(self, is_watched: bool) -> None:
         """Have each use of the base and its views call `refresh` first, or no longer."""
-        self.is_watched = is_watched
+        self.is_watched, self.kept = is_watched, None
         for shard in self.shards():
             if is_watched or not shard.is_direct:
                 shard.piece = None
@@ -138,7 +162,7 @@ class GlobalStorage:
             one = Sharding(Layout.whole(spec.layout.placement, (1,)))
             value = reshard(self.piece_of(element), element.spec.sharding, one)
             return value.reshape(spec.piece_shape)
-        whole = self._gathered()
+        whole = self.gathered()
         if world.rank() not in spec.layout.placement:
             return spec.empty()
         return strided_view(whole, spec, spec.piece_shape, spec.stride, geometry.offset)
@@ -151,14 +175,14 @@ class GlobalStorage:
             if 0 not in element.spec.piece_shape:
                 self.piece_of(element).copy_(value)
             return
-        whole = self._gathered()
+        whole = self.gathered()
         if world.rank() in spec.layout.placement:
             strided_view(whole, spec, spec.piece_shape, spec.stride, geometry.offset).copy_(value.clone())
             self.piece.copy_(reshard(whole, self._broadcast().sharding, self.spec.sharding).clone())
 
     def written(self) -> None:
         self.version += 1
-        self.unrounded = None
+        self.unrounded = self.kept = None
         if self.mirror is not None:
             self.mirror.copy_(self._everywhere().clone())
             self.seen = _torch.version(self.mirror)
@@ -186,7 +210,7 @@ class GlobalStorage:
             self.piece = self.mirror if world.rank() in spec.layout.placement else self.piece
             self.mirror, self.is_watched = None if self.is_everywhere else self.mirror, False
         else:
-            self.piece = self._gathered()
+            self.piece = self.gathered()
         self._become(spec)
 
     def relocate(self, placement: Placement) -> None:
@@ -211,8 +235,9 @@ class GlobalStorage:
         layout = self.spec.layout
         return self.spec.with_sharding(Sharding(Layout.whole(layout.placement, layout.shape)))
 
-    def _gathered(self) -> torch.Tensor:
-        spec = self._broadcast()
+    def gathered(self, spec: TensorSpec | None = None) -> torch.Tensor:
+        """The whole base with its own strides, on the ranks of the placement or on those of `spec`."""
+        spec = spec or self._broadcast()
         with torch.inference_mode(self.piece.is_inference()):
             terms = self.piece if self.unrounded is None else self.checked_terms()
             return spec.conform(reshard(terms, self.spec.sharding, spec.sharding).to(spec.dtype))

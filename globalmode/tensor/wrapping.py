@@ -49,7 +49,8 @@ def wrap_users_piece(piece: Tensor, layout: Layout) -> GlobalTensor:
     spec = make_spec(Sharding(layout), piece.dtype)
     is_inside = world.rank() in layout.placement
     result = wrap(owned(piece.detach().to(spec.device), spec, None) if is_inside else spec.empty(), spec)
-    result._shard.shared_storage().has_escaped = True
+    storage = result._shard.shared_storage()
+    storage.has_escaped = storage.keeps_no_copy = True
     return result
 
 

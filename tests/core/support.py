@@ -28,5 +28,10 @@ def own_rows(count):
     return len(torch.arange(count).tensor_split(gm.world_size())[gm.rank()])
 
 
+def exchanges(log):
+    """The collectives of a trace, without the small plain tensors that ride with a leader's commands."""
+    return [collective for collective in log.collectives if "with a command" not in collective.detail]
+
+
 def is_plain(tensor):
     return type(tensor) in (torch.Tensor, torch.nn.Parameter)

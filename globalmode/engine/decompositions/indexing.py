@@ -6,6 +6,7 @@ no element of `x` travels.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from globalmode.engine.decompositions.helpers import Rows, are_dense, assembled,
 from globalmode.engine.decompositions.registry import decomposes
 from globalmode.rules.factors import tensors
 from globalmode.rules.indexing import Subscript, is_mask
-from globalmode.tensor import strides
+from globalmode.tensor import lookups, strides
 from globalmode.tensor.global_tensor import GlobalTensor
 from globalmode.tensor.metadata import spec_of
 from globalmode.tensor.pieces import mark_written, piece_of, whole_of
@@ -58,7 +59,9 @@ def _by_mask(x: Tensor, indices: Indices) -> _Picks | None:
 
 def _counted(rows: Rows, mask: Tensor, own: Tensor) -> Rows:
     """The cut of the elements that a mask selects. If every rank has all of the mask, nothing is sent."""
-    if isinstance(mask, GlobalTensor) and not mask.global_layout.is_broadcast:
+    is_spread = isinstance(mask, GlobalTensor) and not mask.global_layout.is_broadcast
+    # Every mask is used again by the backward pass, which is no sign that more reads will follow.
+    if is_spread and (_torch.in_backward() or not lookups.count_as_read(mask)):
         return rows.counted(int(own.count_nonzero()))
     return rows.recut(
         torch.stack([part.count_nonzero() for part in whole_of(mask).split(rows.extents)]).tolist()
@@ -144,6 +147,17 @@ def _stride(x: Tensor, indices: Indices, shape: Sequence[int]) -> Sequence[int] 
 
 @decomposes("index.Tensor _unsafe_index.Tensor")
 def index(x: Tensor, indices: Indices) -> Any:
+    if _is_better_whole(x, indices):
+        return NotImplemented
+    return lookups.look_up(x, aten.index.Tensor, (x, indices), lambda: _picked(x, indices))
+
+
+def _is_better_whole(x: Tensor, indices: Indices) -> bool:
+    """Whether to gather a table once, rather than the split indices into it at each call."""
+    return any(map(is_cut, indices)) and not any(map(is_mask, indices)) and lookups.count_as_read(x)
+
+
+def _picked(x: Tensor, indices: Indices) -> Any:
     picks = _picks(x, indices)
     if picks is not None:
         piece = picks.source.piece(x, picks.dim)
@@ -195,6 +209,7 @@ def index_select(x: Tensor, dim: int, positions: Tensor) -> Any:
         or not is_cut(x, [dim % x.ndim])
         or positions.ndim != 1
         or is_mask(positions)
+        or _is_better_whole(x, [positions])
     ):
         return NotImplemented
     positions = whole_of(positions)
@@ -245,15 +260,34 @@ def index_gradient(x: Tensor, indices: Indices, values: Tensor, accumulate: bool
     return assembled(piece if picks.source else None, picks.source.sharding(x.shape, picks.dim), x.dtype)
 
 
+@decomposes("slice_backward.default")
+def slice_gradient(grad: Tensor, shape: Sequence[int], dim: int, start: int, _: int, step: int) -> Any:
+    """The gradient of a slice that lies on some of the ranks stays with the rows that it was cut from."""
+    if step != 1 or not isinstance(grad, GlobalTensor) or not is_cut(grad, [dim := dim % len(shape)]):
+        return NotImplemented
+    source = Rows.of(grad, dim)
+    if all(source.extents) and not spec_of(grad).lopsided:
+        return NotImplemented
+    start, rows = slice(start, None).indices(shape[dim])[0], source.evened(shape[dim])
+    bounds = [min(max(bound - start, 0), source.size) for bound in rows.starts]
+    own = source.recut([stop - begin for begin, stop in pairwise(bounds)])
+    piece, result = own.piece(grad, dim), assembled(None, rows.sharding(shape, dim), grad.dtype)
+    if own:
+        piece_of(result).narrow(dim, start + own.start - rows.start, own.stop - own.start).copy_(piece)
+    return result
+
+
 @decomposes("nonzero")
 def nonzero(x: Tensor) -> Any:
-    if not is_cut(x):
-        return NotImplemented
+    return lookups.look_up(x, torch.nonzero, (x,), lambda: _nonzero(x)) if is_cut(x) else NotImplemented
+
+
+def _nonzero(x: Tensor) -> Tensor:
     source = Rows.of(x, 0)
     piece = source.piece(x, 0)
     found = piece.nonzero()
     found[:, 0] += source.start
-    result = source.counted(len(found))
+    result = _counted(source, x, piece)
     sharding = result.sharding([result.size, x.ndim], 0)
     return assembled(found if result else None, sharding, torch.int64, lopsided=result.is_lopsided(source))
 

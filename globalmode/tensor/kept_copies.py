@@ -1,0 +1,104 @@
+"""The gathered copy of a small tensor that is read again and again, such as a sampler's schedule.
+
+A read that finds the copy sends nothing, so all ranks have to find it or miss it together. Its state
+therefore changes only with what every rank does: a read that communicates, a write, or an error.
+
+    first read    as for any tensor
+    second read   gathers the whole base, and keeps it
+    third read    the ranks tell each other whether the copy still holds, in one short message
+    later reads   send nothing
+
+The copy assumes that the values have not changed. They can change in these ways:
+
+- The engine writes to the tensor or to a view of it. `GlobalStorage.written` drops the copy.
+- The user writes to a piece, from `to_local` or `from_local`. Such a tensor keeps no copy. One rank alone may
+  have called `to_local`, which is why the ranks ask each other. If one rank alone calls it after that, it
+  asks again while the others do not, and all get a `RankMismatchError`.
+- The user writes to the plain tensor that this one mirrors. Each use compares their bytes. That would make
+  the host wait for an accelerator, so a mirror there keeps no copy.
+- An error stops the ranks at different ops. A copy is not used once the ranks have started afresh.
+
+A copy has at most `SMALL_BYTES`, and lives no longer than its tensor. Readers get clones of it.
+"""
+
+import torch
+from torch import Tensor
+
+from globalmode.boxing import plan
+from globalmode.comm import agreement, world
+from globalmode.tensor.resharding import reshard
+from globalmode.tensor.sharding import Sharding, everywhere
+from globalmode.tensor.spec import TensorSpec
+from globalmode.tensor.storage import GlobalStorage, KeptCopy, strided_view
+
+SMALL_BYTES = 64 << 10
+"""This much rides in the message that opens a collective, so gathering it costs no more than one element."""
+
+_QUESTION = (
+    "a read of a small tensor that is read again and again (from then on, to_local() of it, "
+    "or a write to a plain tensor that it shares memory with, has to be made on every rank)"
+)
+
+
+def is_small(base: TensorSpec) -> bool:
+    return 0 < base.nbytes <= SMALL_BYTES and not base.layout.is_broadcast
+
+
+def spec_of_copy(base: TensorSpec) -> TensorSpec:
+    return base.with_sharding(everywhere(base.device.type, base.layout.shape))
+
+
+def must_send(source: Sharding, target: Sharding) -> bool:
+    return source.cycles > 1 or target.cycles > 1 or not plan(source.layout, target.layout).is_local
+
+
+def record_of(storage: GlobalStorage) -> KeptCopy | None:
+    """What is known of the reads since the last write, or None if the storage cannot keep a copy."""
+    if storage.keeps_no_copy or storage.is_watched or not is_small(storage.spec):
+        return None
+    if len(storage.spec.layout.placement.flat) == 1 or not agreement.is_in_step():
+        return None
+    if storage.mirror is not None and not storage.mirror.is_cpu:
+        return None
+    if storage.kept is None or storage.kept.restarts != agreement.restarts():
+        storage.kept = KeptCopy(agreement.restarts())
+    return storage.kept
+
+
+def read(storage: GlobalStorage, spec: TensorSpec, offset: int, target: Sharding) -> Tensor | None:
+    """This rank's piece in `target` of a view of the storage, in place of a read that would communicate.
+
+    None if the caller has to make that read after all.
+    """
+    kept = None if target.layout.is_partial else record_of(storage)
+    if kept is None:
+        return None
+    if kept.whole is None:
+        kept.count_for_table()
+        if not target.layout.is_broadcast:  # Rows that only change ranks are no reason to gather all.
+            return None
+        if not kept.was_read:
+            kept.was_read = True
+            return None
+        kept.whole = storage.gathered(spec_of_copy(storage.spec)).clone()  # or it may be this rank's piece
+    elif not _holds(storage, kept):
+        return None
+    view = strided_view(kept.whole, spec, spec.layout.shape, spec.stride, offset)
+    return reshard(view, everywhere(spec.device.type, spec.layout.shape), target).clone()
+
+
+def _holds(storage: GlobalStorage, kept: KeptCopy) -> bool:
+    assert kept.whole is not None
+    is_changed = storage.mirror is not None and not torch.equal(_bytes(storage.mirror), _bytes(kept.whole))
+    if not kept.is_agreed or is_changed or storage.is_piece_exposed:
+        own = bytes([storage.is_piece_exposed, is_changed])
+        answers = [own, *agreement.share(world.link(), _QUESTION, own).values()]
+        storage.keeps_no_copy = any(is_exposed for is_exposed, _ in answers)
+        kept.is_agreed = not any(map(any, answers))
+        if not kept.is_agreed:
+            storage.kept = None
+    return kept.is_agreed
+
+
+def _bytes(dense: Tensor) -> Tensor:
+    return dense.as_strided([dense.numel()], [1]).resolve_conj().resolve_neg().view(torch.uint8)
