@@ -11,7 +11,7 @@ from globalmode.arguments import Args, Kwargs, name_of, operands, substituted
 from globalmode.comm import tracing
 from globalmode.engine import op_log
 from globalmode.engine.decompositions import DECOMPOSITIONS
-from globalmode.engine.ops import concat, draws, factories, views
+from globalmode.engine.ops import concat, draws, factories, search, views
 from globalmode.engine.ops.by_rule import compute
 from globalmode.engine.ops.fallback import pack_sequence, run_whole
 from globalmode.engine.propagation.decisions import decide
@@ -69,6 +69,7 @@ _BY_NAME: dict[str, Handler] = {
     "_new_zeros_with_same_feature_meta": views.zeros_for_tangent,
     "set_data": views.set_data,
     "_to_copy": factories.to_copy,
+    "eq": search.equal_to,
     "cat": concat.cat,
     "repeat": concat.repeat,
     "_pack_padded_sequence": pack_sequence,
