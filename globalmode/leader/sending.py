@@ -26,6 +26,8 @@ from globalmode.programs import budget
 from globalmode.programs.replay.pieces import Miss
 from globalmode.tensor import replicas
 from globalmode.tensor.global_tensor import GLOBAL_CLASSES, GlobalTensor
+from globalmode.tensor.kept_copies import SMALL_BYTES
+from globalmode.tensor.metadata import base_spec_of
 from globalmode.tensor.sharding import Sharding
 
 _SECONDS_PER_COMMAND = 1e-4  # about what sending one costs
@@ -174,7 +176,18 @@ class Sender:
         if (exposed := replicas.exposed_memory(tensor)) is None:
             return
         (whole, writes), storage = exposed, replicas.storage_of(tensor)
-        stamp = freshness.stamp_of(whole) if copies.is_worth_keeping(whole) else None
+        stamp: object = None
+        if copies.is_worth_keeping(whole):
+            stamp = freshness.stamp_of(whole)
+        elif whole.is_cpu and whole.nbytes <= SMALL_BYTES and not base_spec_of(tensor).layout.is_broadcast:
+            # A split schedule is used at every step. Its few bytes can stand for themselves.
+            stamp = (
+                whole.clone(memory_format=torch.contiguous_format)
+                .view(-1)
+                .view(torch.uint8)
+                .numpy()
+                .tobytes()
+            )
         if stamp is not None and self._exposed.get(storage) == (stamp, writes):
             return
         if stamp is None and copies.is_worth_keeping(whole):
