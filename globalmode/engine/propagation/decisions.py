@@ -225,7 +225,7 @@ def _results(
         if strategy is None:
             return replicated_spec(meta, placement)
         sharding = strategy.result(position, meta.shape, meta.device_type)
-        return make_spec(sharding, meta.dtype, meta.stride, strategy.is_lopsided(position))
+        return make_spec(sharding, meta.dtype, meta.stride, strategy.lopsided(position))
 
     return replaced(infer(op, args, kwargs, specs, strategy), spec, ResultMeta)
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from globalmode.engine import spreading
 from globalmode.errors import LayoutError
 from globalmode.layouts import Layout, Placement, balanced
 from globalmode.rules import UNSPLIT, Rule
@@ -21,7 +22,7 @@ class Cut(NamedTuple):
 
     extents: tuple[int, ...]
     cycles: int = 1
-    lopsided: bool = False
+    lopsided: int = 0
 
 
 @dataclass(frozen=True)
@@ -47,8 +48,9 @@ class Strategy:
         partial = [isinstance(option, frozenset) or option in self.rule.sums for option in self.options]
         return self._sharding(self.rule.outputs[position], partial, shape, device_type)
 
-    def is_lopsided(self, position: int) -> bool:
-        return any(cut.lopsided for name, cut in self.cuts.items() if name in self.rule.outputs[position])
+    def lopsided(self, position: int) -> int:
+        dims = self.rule.outputs[position]
+        return max((cut.lopsided for name, cut in self.cuts.items() if name in dims), default=0)
 
     def sizes(self, rank: int) -> dict[str, int]:
         """The length of the rank's slice of each split factor."""
@@ -76,6 +78,7 @@ class Strategy:
 
 def choose(rule: Rule, specs: Sequence[TensorSpec], placement: Placement, written: Sequence[int]) -> Strategy:
     """The layouts in which to run an op. `rule` is bound to `specs`, and `written` are written in place."""
+    specs = specs if written else spreading.cut_along_batch(rule, specs)
     options = tuple(_option(rule, specs, axis, written) for axis in range(placement.ndim))
     factors = list(dict.fromkeys(option for option in options if isinstance(option, str)))
     cuts = {}
@@ -153,10 +156,19 @@ def _cut(
     for position in written:
         if position in held:
             return held[position]
-    even = [position for position, cut in held.items() if not cut.lopsided]
-    if even:
-        return held[max(even, key=lambda position: math.prod(specs[position].shape))]
-    if len(set(held.values())) == 1 and name != rule.batch:
-        return next(iter(held.values()))
-    placement = specs[0].layout.placement
-    return Cut(balanced(_size(rule, specs, name), *(placement.shape[axis] for axis in axes)))
+    parts = [specs[0].layout.placement.shape[axis] for axis in axes]
+    settled = [
+        position
+        for position, cut in held.items()
+        if not cut.lopsided or max(cut.extents) <= max(spreading.evened(cut.extents, cut.lopsided, parts))
+    ]
+    if settled:
+        return held[max(settled, key=lambda at: (math.prod(specs[at].shape), not held[at].lopsided))]
+    if not held:
+        return Cut(balanced(_size(rule, specs, name), *parts))
+    cut = max(held.values(), key=lambda cut: cut.lopsided)
+    even = spreading.evened(cut.extents, cut.lopsided, parts)
+    is_one_cut = all(other[:2] == cut[:2] for other in held.values())
+    if is_one_cut and (name != rule.batch or not spreading.pays(rule, specs, cut.extents, even)):
+        return cut
+    return Cut(even)

@@ -1,0 +1,71 @@
+"""Whether heavy work on a slice of a batch runs where the slice lies, or is spread over the ranks first."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from globalmode.layouts import Layout, balanced
+from globalmode.rules import Rule
+from globalmode.sbp import split
+from globalmode.tensor.sharding import Sharding
+from globalmode.tensor.spec import TensorSpec, make_spec
+
+
+class _Price(NamedTuple):
+    """What boxing costs, as the arithmetic that a rank could do in that time."""
+
+    per_collective: float
+    per_byte: float
+
+
+# A core does about 50 GFLOP/s, and gloo takes 250 us for a collective and moves 1 GB/s.
+_ON_CPU = _Price(1e7, 50)
+# An estimate: 100 TFLOP/s, 100 us and 50 GB/s.
+_ON_ACCELERATOR = _Price(1e10, 2000)
+
+
+def evened(extents: Sequence[int], rows_per_sample: int, parts: Sequence[int]) -> tuple[int, ...]:
+    """The most even cut that falls between samples."""
+    size = sum(extents)
+    rows = 1 if size % rows_per_sample else rows_per_sample
+    return tuple(samples * rows for samples in balanced(size // rows, *parts))
+
+
+def cut_along_batch(rule: Rule, specs: Sequence[TensorSpec]) -> list[TensorSpec]:
+    """A tensor that lies on one rank counts as cut along any dimension. For heavy work, take the samples'."""
+    batch, operands = rule.batch, list(zip(rule.inputs, specs))
+    if batch is None or not all(batch in dims and is_on_one_rank(s) for dims, s in operands if s.layout.cuts):
+        return list(specs)
+    return [_recut(spec, dims.index(batch)) if spec.layout.cuts else spec for dims, spec in operands]
+
+
+def is_on_one_rank(spec: TensorSpec) -> bool:
+    cuts = list(spec.layout.cuts.values())
+    return len(cuts) == 1 and 0 < max(cuts[0]) == sum(cuts[0]) and spec.sharding.cycles == 1
+
+
+def _recut(spec: TensorSpec, dim: int) -> TensorSpec:
+    layout = spec.layout
+    ((old, extents),) = layout.cuts.items()
+    if old == dim or len(extents) == 1:
+        return spec
+    size = layout.shape[dim]
+    is_one_sample = layout.shape[old] > 1 and spec.lopsided in (0, layout.shape[old])
+    sbp = [entry if entry.dim is None else split(dim) for entry in layout.sbp]
+    recut = Layout.of(layout.placement, sbp, layout.shape, {dim: [size * bool(own) for own in extents]})
+    return make_spec(Sharding(recut), spec.dtype, spec.stride, size if is_one_sample else 1, spec.bits)
+
+
+def pays(rule: Rule, specs: Sequence[TensorSpec], extents: Sequence[int], even: Sequence[int]) -> bool:
+    """Whether to move the samples of an op's operands from one cut to a more even one.
+
+    An op with weights is a layer of a model, and all the layers after it gain by the same move. Any other op,
+    such as one slice of an attention, has to save more time by itself than moving its operands takes.
+    """
+    if not rule.flops or any(rule.batch not in dims and len(dims) > 1 for dims in rule.inputs):
+        return True
+    price = _ON_CPU if specs[0].device.type == "cpu" else _ON_ACCELERATOR
+    share = (max(extents) - max(even)) / sum(extents)
+    moved = [spec for spec in specs if spec.layout.cuts]
+    return rule.flops * share > sum(
+        price.per_collective + spec.nbytes * share * price.per_byte for spec in moved
+    )
