@@ -24,9 +24,9 @@ class TensorSpec:
 
     Make one with `make_spec`, which interns them, so that caches can compare them by identity.
 
-    `lopsided` marks a split that slicing left uneven: `x[:3]` of 8 rows on 2 ranks has 3 and 0. The next
-    heavy op spreads such rows evenly again. An uneven split that came from flattening or from the user is
-    kept.
+    `lopsided` marks a split that slicing left uneven: `x[:3]` of 8 rows on 2 ranks has 3 and 0. Heavy work
+    may spread such samples evenly again. Its value is the number of rows in a sample, which is more than 1
+    after flattening. It is 0 for any other split, which is kept however uneven it is.
     """
 
     __slots__ = (
@@ -45,7 +45,7 @@ class TensorSpec:
     )
 
     def __init__(
-        self, sharding: Sharding, dtype: torch.dtype, stride: strides.Ints, lopsided: bool, bits: Bits
+        self, sharding: Sharding, dtype: torch.dtype, stride: strides.Ints, lopsided: int, bits: Bits
     ) -> None:
         self.sharding = sharding
         self.layout = layout = sharding.layout
@@ -109,12 +109,12 @@ def make_spec(
     sharding: Sharding,
     dtype: torch.dtype,
     stride: Sequence[int] | None = None,
-    lopsided: bool = False,
+    lopsided: int = 0,
     bits: Bits = NO_BITS,
 ) -> TensorSpec:
     """The one spec with these properties; contiguous unless `stride` says otherwise."""
     stride = strides.contiguous(sharding.layout.shape) if stride is None else tuple(stride)
-    key = (sharding, dtype, stride, lopsided, bits)
+    key = (sharding, dtype, stride, int(lopsided), bits)
     spec = _SPECS.get(key)
     if spec is None:
         spec = _SPECS[key] = TensorSpec(*key)

@@ -6,7 +6,7 @@ ranks at the same bytes. A view is split too if those cuts fall between the rows
 """
 
 from bisect import bisect_right
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
@@ -69,7 +69,7 @@ def locate(
     )
 
 
-def _empty(base: TensorSpec, shape: Ints) -> tuple[Sharding, bool, Ints, int]:
+def _empty(base: TensorSpec, shape: Ints) -> tuple[Sharding, int, Ints, int]:
     """A view with no elements keeps the base's splits where they still fit, and is otherwise broadcast."""
     layout = base.layout
     kept = {
@@ -79,12 +79,12 @@ def _empty(base: TensorSpec, shape: Ints) -> tuple[Sharding, bool, Ints, int]:
         and (shape[dim] == 0 or (shape[dim] == layout.shape[dim] and base.sharding.cycles == 1))
     }
     sbp = [entry if entry.dim is None or entry.dim in kept else broadcast for entry in layout.sbp]
-    return Sharding(Layout.of(layout.placement, sbp, shape, kept)), False, (), 0
+    return Sharding(Layout.of(layout.placement, sbp, shape, kept)), 0, (), 0
 
 
 def _place(
     base: TensorSpec, shape: Ints, stride: Ints, offset: int, width: int
-) -> tuple[Sharding, bool, Ints, int] | None:
+) -> tuple[Sharding, int, Ints, int] | None:
     layout = base.layout
     byte_strides = tuple(pitch * width for pitch in stride)
     cuts = sorted((_cut(base, dim) for dim in layout.cuts), key=lambda cut: -cut.period)
@@ -99,7 +99,8 @@ def _place(
     cycles = max((found.cycles for found in rows.values()), default=1)
     if cycles > 1 and len(cuts) > 1:
         return None
-    lopsided = any(_is_lopsided(base, dim, view, dims[dim]) for dim in dims)
+    has_repeats = any(size > 1 and not pitch for size, pitch in zip(shape, stride))
+    lopsided = max((_lopsided(base, dim, view, dims[dim], has_repeats) for dim in dims), default=0)
 
     coordinate = layout.placement.coordinate(world.rank())
     if coordinate is None or 0 in view.piece_shape(world.rank()):
@@ -157,10 +158,17 @@ def _assign_dims(
     """A view dimension of its own for each cut, in the order of the cuts."""
     taken = {rows.dim for rows in found if rows is not None}
     # A view that lies within one piece counts as split on any unused dimension, with the other pieces empty.
-    # Prefer a dimension of size 1, which is probably the batch, and then the outermost.
+    # Prefer a dimension of size 1, which is probably the batch, and then the outermost. It is not the batch
+    # if it lies inside an earlier dimension, as the one channel of `images[4:8]` does.
+    period = min((cut.period for cut in cuts), default=1)
+
+    def is_one_sample(dim: int) -> bool:
+        earlier = [pitch for size, pitch in zip(shape[:dim], byte_strides) if size > 1 and pitch % period]
+        return shape[dim] == 1 and all(pitch < byte_strides[dim] for pitch in earlier)
+
     spare = sorted(
         set(range(len(shape))) - taken,
-        key=lambda dim: (1, -byte_strides[dim]) if shape[dim] > 1 else (0, dim),
+        key=lambda dim: (0, dim) if is_one_sample(dim) else (1 + (shape[dim] == 1), -byte_strides[dim]),
     )
     result: dict[int, _ViewSplit] = {}
     for cut, rows in zip(cuts, found):
@@ -176,8 +184,38 @@ def _assign_dims(
     return result
 
 
-def _is_lopsided(base: TensorSpec, base_dim: int, view: Layout, dim: int) -> bool:
-    extents, size = view.cuts[dim], view.shape[dim]
-    if all(own * base.shape[base_dim] == had * size for own, had in zip(extents, base.layout.cuts[base_dim])):
-        return base.lopsided
-    return extents != balanced(size, *(view.placement.shape[axis] for axis in view.axes(dim)))
+def _lopsided(base: TensorSpec, base_dim: int, view: Layout, dim: int, has_repeats: bool) -> int:
+    if _is_cut_alike(base.layout, base_dim, view, dim):
+        return min(base.lopsided, 1) if has_repeats else _rows_per_sample(base, base_dim, view.shape[dim])
+    return int(
+        view.cuts[dim] != balanced(view.shape[dim], *(view.placement.shape[a] for a in view.axes(dim)))
+    )
+
+
+def _is_cut_alike(one: Layout, one_dim: int, other: Layout, dim: int) -> bool:
+    """Whether each rank has the same share of both dimensions."""
+    pairs = zip(one.cuts[one_dim], other.cuts[dim])
+    return all(first * other.shape[dim] == second * one.shape[one_dim] for first, second in pairs)
+
+
+def _rows_per_sample(source: TensorSpec, source_dim: int, size: int) -> int:
+    """`source.lopsided`, once its split dimension has been reshaped to `size`."""
+    rows, rest = divmod(source.lopsided * size, max(source.shape[source_dim], 1))
+    return 1 if rest else rows
+
+
+@lru_cache(maxsize=4096)
+def reshaped_from(source: TensorSpec, geometry: ViewGeometry) -> ViewGeometry:
+    """A view of all the elements of another view has that one's samples, which their base cannot tell."""
+    spec = geometry.spec
+    if (
+        len(source.layout.cuts) != 1
+        or len(spec.layout.cuts) != 1
+        or spec.shape.numel() != source.shape.numel()
+    ):
+        return geometry
+    (source_dim,), (dim,) = source.layout.cuts, spec.layout.cuts
+    lopsided = _rows_per_sample(source, source_dim, spec.shape[dim])
+    if lopsided == spec.lopsided or not _is_cut_alike(source.layout, source_dim, spec.layout, dim):
+        return geometry
+    return replace(geometry, spec=make_spec(spec.sharding, spec.dtype, spec.stride, lopsided, spec.bits))

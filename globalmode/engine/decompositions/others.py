@@ -1,5 +1,6 @@
 """Ops whose results differ by device, or whose arguments name positions in a split dimension."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,6 +8,9 @@ from torch import Tensor
 
 from globalmode.engine.decompositions.helpers import Rows, accumulator, assembled, is_cut
 from globalmode.engine.decompositions.registry import decomposes
+from globalmode.engine.spreading import is_on_one_rank
+from globalmode.tensor.global_tensor import GlobalTensor
+from globalmode.tensor.metadata import spec_of
 from globalmode.tensor.pieces import whole_of
 
 aten = torch.ops.aten
@@ -20,6 +24,25 @@ def log_sigmoid(x: Tensor) -> Any:
     wide = x.to(accumulator(x.dtype)).contiguous()
     decay = wide.abs().neg().exp()
     return (wide.clamp(max=0) - decay.log1p()).to(x.dtype), decay.to(x.dtype)
+
+
+@decomposes("baddbmm.default")
+def scaled_product(bias: Tensor, a: Tensor, b: Tensor, *, beta: Any, alpha: Any) -> Any:
+    """diffusers passes `torch.empty` with `beta=0`. That is never read, so it is no reason to move rows."""
+    fits = a.ndim == b.ndim == 3 and bias.shape == (*a.shape[:2], b.shape[2]) and bias.device == a.device
+    if beta != 0 or not fits or not is_cut(bias) or not (is_cut(a) or is_cut(b)):
+        return NotImplemented
+    return torch.baddbmm(torch.zeros((), dtype=bias.dtype, device=a.device), a, b, beta=0, alpha=alpha)
+
+
+@decomposes("stack.default")
+def stack(tensors: Sequence[Tensor], dim: int) -> Any:
+    """Rows that each lie on one rank, as a loop over a batch leaves them, make a split batch again."""
+    if dim or any(t.shape != tensors[0].shape or not t.is_contiguous() for t in tensors):
+        return NotImplemented
+    if not all(isinstance(t, GlobalTensor) and is_on_one_rank(spec_of(t)) for t in tensors):
+        return NotImplemented
+    return torch.cat([t.unsqueeze(0) for t in tensors])
 
 
 # cuDNN serves only bilinear sampling with zero padding and aligned corners.

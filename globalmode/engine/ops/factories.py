@@ -51,7 +51,7 @@ def following(
     sbp = [entry if entry.dim in kept else broadcast for entry in layout.sbp]
     result = Layout.of(layout.placement.with_type(device_type), sbp, shape, kept)
     sharding = Sharding(result, pattern.sharding.cycles if kept else 1)
-    return make_spec(sharding, dtype, stride, pattern.lopsided and bool(kept))
+    return make_spec(sharding, dtype, stride, pattern.lopsided if kept else 0)
 
 
 def like(op: Op, args: Args, kwargs: Kwargs) -> Tensor:

@@ -1,5 +1,6 @@
 """Ops that make a view, or that change which memory a tensor looks at."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,10 +17,12 @@ from globalmode.tensor.cache_keys import describe_into
 from globalmode.tensor.global_tensor import GlobalTensor
 from globalmode.tensor.metadata import base_spec_of, spec_of, view_of
 from globalmode.tensor.pieces import expose_whole, mark_escaped
-from globalmode.tensor.view_geometry import ViewGeometry, locate
+from globalmode.tensor.view_geometry import ViewGeometry, locate, reshaped_from
 from globalmode.tensor.wrapping import rebind, wrap, wrap_view, wrap_whole
 
 _GEOMETRIES: Cache[tuple[Any, ...], Any] = Cache()
+_INTO_A_ROW = ("select", "squeeze", "unbind")
+"""What these leave of one row may be a batch of its own, as in `batches[i : i + 1].squeeze(0)`."""
 
 
 def view(op: Op, args: Args, kwargs: Kwargs) -> Any:
@@ -34,7 +37,10 @@ def view(op: Op, args: Args, kwargs: Kwargs) -> Any:
     if geometries is None:
         with _torch.untraced():
             result = op(_meta(source), *replaced(args[1:], _shape_only), **kwargs)
-        geometries = _GEOMETRIES.keep(frozen, replaced(result, lambda meta: _geometry(source, meta)))
+        geometries = replaced(result, lambda meta: _geometry(source, meta))
+        if name_of(op) not in _INTO_A_ROW:
+            geometries = replaced(geometries, partial(reshaped_from, spec_of(source)), ViewGeometry)
+        _GEOMETRIES.keep(frozen, geometries)
     if type(geometries) is ViewGeometry:
         return wrap_view(source, geometries)
     return [wrap_view(source, geometry) for geometry in geometries]
