@@ -4,7 +4,7 @@ A read that finds the copy sends nothing, so all ranks have to find it or miss i
 therefore changes only with what every rank does: a read that communicates, a write, or an error.
 
     first read    as for any tensor
-    second read   gathers the whole base, and keeps it
+    second read   gathers the whole base and keeps it, on a leader alone while only it reads
     third read    the ranks tell each other whether the copy still holds, in one short message
     later reads   send nothing
 
@@ -26,10 +26,12 @@ from torch import Tensor
 
 from globalmode.boxing import plan
 from globalmode.comm import agreement, world
+from globalmode.layouts import Layout, Placement
 from globalmode.tensor.resharding import reshard
-from globalmode.tensor.sharding import Sharding, everywhere
+from globalmode.tensor.sharding import Sharding, all_ranks
 from globalmode.tensor.spec import TensorSpec
 from globalmode.tensor.storage import GlobalStorage, KeptCopy, strided_view
+from globalmode.tensor.view_geometry import locate
 
 SMALL_BYTES = 64 << 10
 """This much rides in the message that opens a collective, so gathering it costs no more than one element."""
@@ -41,11 +43,8 @@ _QUESTION = (
 
 
 def is_small(base: TensorSpec) -> bool:
-    return 0 < base.nbytes <= SMALL_BYTES and not base.layout.is_broadcast
-
-
-def spec_of_copy(base: TensorSpec) -> TensorSpec:
-    return base.with_sharding(everywhere(base.device.type, base.layout.shape))
+    """Whether a base may keep a copy. With two split dimensions it could not be gathered as one run."""
+    return 0 < base.nbytes <= SMALL_BYTES and not base.layout.is_broadcast and len(base.layout.cuts) < 2
 
 
 def must_send(source: Sharding, target: Sharding) -> bool:
@@ -73,18 +72,41 @@ def read(storage: GlobalStorage, spec: TensorSpec, offset: int, target: Sharding
     kept = None if target.layout.is_partial else record_of(storage)
     if kept is None:
         return None
-    if kept.whole is None:
+    is_for_leader = world.is_led and target.layout.placement.flat == (0,) and storage.mirror is None
+    if kept.whole is None or (kept.is_leaders_alone and not is_for_leader):
         kept.count_for_table()
         if not target.layout.is_broadcast:  # Rows that only change ranks are no reason to gather all.
             return None
         if not kept.was_read:
             kept.was_read = True
             return None
-        kept.whole = storage.gathered(spec_of_copy(storage.spec)).clone()  # or it may be this rank's piece
+        kept.whole = _gathered(storage, all_ranks(spec.device.type, 1 if is_for_leader else None))
+        kept.is_leaders_alone = is_for_leader
     elif not _holds(storage, kept):
         return None
-    view = strided_view(kept.whole, spec, spec.layout.shape, spec.stride, offset)
-    return reshard(view, everywhere(spec.device.type, spec.layout.shape), target).clone()
+    holders = all_ranks(spec.device.type, 1 if kept.is_leaders_alone else None)
+    if world.rank() in holders:
+        view = strided_view(kept.whole, spec, spec.layout.shape, spec.stride, offset)
+    else:
+        view = kept.whole.new_empty(0, dtype=spec.dtype)
+    return reshard(view, Sharding(Layout.whole(holders, spec.shape)), target).clone()
+
+
+def _gathered(storage: GlobalStorage, holders: Placement) -> Tensor:
+    """The base's memory as one run of elements.
+
+    Ranks agree on that memory, but not on the base's shape: a result may be a view where it was made op by
+    op, and a base where the call was cached.
+    """
+    base = storage.spec
+    flat = locate(base, (base.shape.numel(),), (1,), 0, base.dtype, base.bits)
+    assert flat.is_direct
+    terms = storage.piece if storage.unrounded is None else storage.checked_terms()
+    own, whole = (
+        terms.as_strided(flat.spec.piece_shape, [1]),
+        Sharding(Layout.whole(holders, flat.spec.shape)),
+    )
+    return reshard(own, flat.spec.sharding, whole).to(base.dtype, copy=True)
 
 
 def _holds(storage: GlobalStorage, kept: KeptCopy) -> bool:

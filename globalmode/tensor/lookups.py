@@ -15,6 +15,7 @@ from globalmode.tensor import kept_copies
 from globalmode.tensor.global_tensor import GlobalTensor
 from globalmode.tensor.metadata import base_spec_of, spec_of
 from globalmode.tensor.pieces import whole_of
+from globalmode.tensor.sharding import everywhere
 from globalmode.tensor.storage import KeptCopy
 
 
@@ -53,7 +54,8 @@ def look_up(table: Tensor, op: Callable[..., Tensor], args: Args, on_pieces: Cal
     kept = _record_of(result)
     if kept is not None and has_copies:
         whole = op(*substituted(args, {}, map(whole_of, tensors))[0])
-        kept.whole = kept_copies.spec_of_copy(spec_of(result)).conform(whole)
+        spec = spec_of(result)
+        kept.whole = spec.with_sharding(everywhere(spec.device.type, spec.layout.shape)).conform(whole)
         kept.was_read = kept.is_agreed = True
     elif kept is not None and (of_table := _record_of(table)) is not None:
         kept.table = ref(of_table)

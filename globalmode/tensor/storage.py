@@ -35,7 +35,8 @@ class KeptCopy:
 
     restarts: int
     was_read: bool = False
-    whole: torch.Tensor | None = None  # the base, on every rank of the world
+    whole: torch.Tensor | None = None  # the base's memory
+    is_leaders_alone: bool = False  # the followers' `whole` is empty
     is_agreed: bool = False
     table: "ref[KeptCopy] | None" = None  # of the tensor in which these values were looked up
 
@@ -162,7 +163,7 @@ class GlobalStorage:
             one = Sharding(Layout.whole(spec.layout.placement, (1,)))
             value = reshard(self.piece_of(element), element.spec.sharding, one)
             return value.reshape(spec.piece_shape)
-        whole = self.gathered()
+        whole = self._gathered()
         if world.rank() not in spec.layout.placement:
             return spec.empty()
         return strided_view(whole, spec, spec.piece_shape, spec.stride, geometry.offset)
@@ -175,7 +176,7 @@ class GlobalStorage:
             if 0 not in element.spec.piece_shape:
                 self.piece_of(element).copy_(value)
             return
-        whole = self.gathered()
+        whole = self._gathered()
         if world.rank() in spec.layout.placement:
             strided_view(whole, spec, spec.piece_shape, spec.stride, geometry.offset).copy_(value.clone())
             self.piece.copy_(reshard(whole, self._broadcast().sharding, self.spec.sharding).clone())
@@ -210,7 +211,7 @@ class GlobalStorage:
             self.piece = self.mirror if world.rank() in spec.layout.placement else self.piece
             self.mirror, self.is_watched = None if self.is_everywhere else self.mirror, False
         else:
-            self.piece = self.gathered()
+            self.piece = self._gathered()
         self._become(spec)
 
     def relocate(self, placement: Placement) -> None:
@@ -235,9 +236,8 @@ class GlobalStorage:
         layout = self.spec.layout
         return self.spec.with_sharding(Sharding(Layout.whole(layout.placement, layout.shape)))
 
-    def gathered(self, spec: TensorSpec | None = None) -> torch.Tensor:
-        """The whole base with its own strides, on the ranks of the placement or on those of `spec`."""
-        spec = spec or self._broadcast()
+    def _gathered(self) -> torch.Tensor:
+        spec = self._broadcast()
         with torch.inference_mode(self.piece.is_inference()):
             terms = self.piece if self.unrounded is None else self.checked_terms()
             return spec.conform(reshard(terms, self.spec.sharding, spec.sharding).to(spec.dtype))

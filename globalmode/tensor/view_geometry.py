@@ -69,7 +69,7 @@ def locate(
     )
 
 
-def _empty(base: TensorSpec, shape: Ints) -> tuple[Sharding, int, Ints, int]:
+def _empty(base: TensorSpec, shape: Ints) -> tuple[Sharding, bool, Ints, int]:
     """A view with no elements keeps the base's splits where they still fit, and is otherwise broadcast."""
     layout = base.layout
     kept = {
@@ -79,12 +79,12 @@ def _empty(base: TensorSpec, shape: Ints) -> tuple[Sharding, int, Ints, int]:
         and (shape[dim] == 0 or (shape[dim] == layout.shape[dim] and base.sharding.cycles == 1))
     }
     sbp = [entry if entry.dim is None or entry.dim in kept else broadcast for entry in layout.sbp]
-    return Sharding(Layout.of(layout.placement, sbp, shape, kept)), 0, (), 0
+    return Sharding(Layout.of(layout.placement, sbp, shape, kept)), False, (), 0
 
 
 def _place(
     base: TensorSpec, shape: Ints, stride: Ints, offset: int, width: int
-) -> tuple[Sharding, int, Ints, int] | None:
+) -> tuple[Sharding, bool, Ints, int] | None:
     layout = base.layout
     byte_strides = tuple(pitch * width for pitch in stride)
     cuts = sorted((_cut(base, dim) for dim in layout.cuts), key=lambda cut: -cut.period)
@@ -99,8 +99,7 @@ def _place(
     cycles = max((found.cycles for found in rows.values()), default=1)
     if cycles > 1 and len(cuts) > 1:
         return None
-    has_repeats = any(size > 1 and not pitch for size, pitch in zip(shape, stride))
-    lopsided = max((_lopsided(base, dim, view, dims[dim], has_repeats) for dim in dims), default=0)
+    lopsided = any(_is_lopsided(base, dim, view, dims[dim]) for dim in dims)
 
     coordinate = layout.placement.coordinate(world.rank())
     if coordinate is None or 0 in view.piece_shape(world.rank()):
@@ -159,8 +158,9 @@ def _assign_dims(
     taken = {rows.dim for rows in found if rows is not None}
     # A view that lies within one piece counts as split on any unused dimension, with the other pieces empty.
     # Prefer a dimension of size 1, which is probably the batch, and then the outermost. It is not the batch
-    # if it lies inside an earlier dimension, as the one channel of `images[4:8]` does.
-    period = min((cut.period for cut in cuts), default=1)
+    # if it lies inside an earlier dimension, as the one channel of `images[4:8]` does. A base that is
+    # all on one rank has no period to tell that by.
+    period = min((cut.period for cut in cuts if len(set(cut.bounds)) > 2), default=1)
 
     def is_one_sample(dim: int) -> bool:
         earlier = [pitch for size, pitch in zip(shape[:dim], byte_strides) if size > 1 and pitch % period]
@@ -184,11 +184,11 @@ def _assign_dims(
     return result
 
 
-def _lopsided(base: TensorSpec, base_dim: int, view: Layout, dim: int, has_repeats: bool) -> int:
+def _is_lopsided(base: TensorSpec, base_dim: int, view: Layout, dim: int) -> bool:
     if _is_cut_alike(base.layout, base_dim, view, dim):
-        return min(base.lopsided, 1) if has_repeats else _rows_per_sample(base, base_dim, view.shape[dim])
-    return int(
-        view.cuts[dim] != balanced(view.shape[dim], *(view.placement.shape[a] for a in view.axes(dim)))
+        return bool(base.lopsided)
+    return view.cuts[dim] != balanced(
+        view.shape[dim], *(view.placement.shape[axis] for axis in view.axes(dim))
     )
 
 
@@ -198,24 +198,30 @@ def _is_cut_alike(one: Layout, one_dim: int, other: Layout, dim: int) -> bool:
     return all(first * other.shape[dim] == second * one.shape[one_dim] for first, second in pairs)
 
 
-def _rows_per_sample(source: TensorSpec, source_dim: int, size: int) -> int:
-    """`source.lopsided`, once its split dimension has been reshaped to `size`."""
-    rows, rest = divmod(source.lopsided * size, max(source.shape[source_dim], 1))
-    return 1 if rest else rows
-
-
 @lru_cache(maxsize=4096)
-def reshaped_from(source: TensorSpec, geometry: ViewGeometry) -> ViewGeometry:
-    """A view of all the elements of another view has that one's samples, which their base cannot tell."""
+def with_samples_of(source: TensorSpec | None, geometry: ViewGeometry) -> ViewGeometry:
+    """Count a lopsided view's rows per sample from the tensor that it was taken of. Without one, it is 1.
+
+    The base cannot tell: its shape may differ between ranks, if only some had a call cached.
+    """
     spec = geometry.spec
-    if (
-        len(source.layout.cuts) != 1
-        or len(spec.layout.cuts) != 1
-        or spec.shape.numel() != source.shape.numel()
-    ):
-        return geometry
-    (source_dim,), (dim,) = source.layout.cuts, spec.layout.cuts
-    lopsided = _rows_per_sample(source, source_dim, spec.shape[dim])
-    if lopsided == spec.lopsided or not _is_cut_alike(source.layout, source_dim, spec.layout, dim):
+    lopsided = None if source is None else _rows_per_sample(source, spec)
+    lopsided = min(spec.lopsided, 1) if lopsided is None else lopsided
+    if lopsided == spec.lopsided:
         return geometry
     return replace(geometry, spec=make_spec(spec.sharding, spec.dtype, spec.stride, lopsided, spec.bits))
+
+
+def _rows_per_sample(source: TensorSpec, view: TensorSpec) -> int | None:
+    """`view.lopsided`, if the view has just the samples of its source."""
+    if len(source.layout.cuts) != 1 or len(view.layout.cuts) != 1 or not source.shape.numel():
+        return None
+    (source_dim,), (dim,) = source.layout.cuts, view.layout.cuts
+    if source.shape[source_dim] == 1 and source.shape[:source_dim].numel() > 1:  # It may be a channel.
+        return None
+    is_reshape = view.shape.numel() == source.shape.numel()
+    is_part = view.shape.numel() < source.shape.numel() and source.lopsided and view.lopsided
+    if not (is_reshape or is_part) or not _is_cut_alike(source.layout, source_dim, view.layout, dim):
+        return None
+    rows, rest = divmod(source.lopsided * view.shape[dim], source.shape[source_dim])
+    return 1 if rest else rows

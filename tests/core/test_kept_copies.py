@@ -8,6 +8,7 @@ from torch import nn
 
 import globalmode as gm
 from globalmode import sbp
+from globalmode.engine import commands
 from globalmode.tensor.kept_copies import SMALL_BYTES
 from tests.core.support import exchanges, own_rows, same, spread
 from tests.harness import on_leader, on_ranks
@@ -58,8 +59,7 @@ def values():
 
 def read_often(x):
     """Read it until it has a copy."""
-    for _ in range(3):
-        x.tolist()
+    x[1].item(), x[0].item(), x.tolist()
     with gm.trace() as log:
         x.tolist(), x[1].item()
     assert not log.collectives
@@ -336,3 +336,15 @@ def test_diffusers_schedulers_make_fewer_collectives_than_steps():
             x = sample(name, 12)
         assert len(log.collectives) <= 7 and len(x.to_local()) == 2, name
         same(x, sample(name, 12), rtol=1e-4, atol=1e-4)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("dim", [0, 1])
+def test_ranks_agree_on_a_copy_though_only_one_has_the_call_cached(dim):
+    whole, weight = torch.randn(4, 3, 5), torch.randn(2, 5)
+    x = spread(whole, sbp.split(dim))
+    nn.functional.linear(x, weight)
+    if gm.rank():  # There the result is now a view of a matrix, and on the first rank it is a base.
+        commands.forget_decisions()
+    result = read_often(nn.functional.linear(x, weight)[:, 1, 0])
+    same(result, (whole @ weight.T)[:, 1, 0])

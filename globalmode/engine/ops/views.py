@@ -1,6 +1,5 @@
 """Ops that make a view, or that change which memory a tensor looks at."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -17,11 +16,11 @@ from globalmode.tensor.cache_keys import describe_into
 from globalmode.tensor.global_tensor import GlobalTensor
 from globalmode.tensor.metadata import base_spec_of, spec_of, view_of
 from globalmode.tensor.pieces import expose_whole, mark_escaped
-from globalmode.tensor.view_geometry import ViewGeometry, locate, reshaped_from
+from globalmode.tensor.view_geometry import ViewGeometry, locate, with_samples_of
 from globalmode.tensor.wrapping import rebind, wrap, wrap_view, wrap_whole
 
 _GEOMETRIES: Cache[tuple[Any, ...], Any] = Cache()
-_INTO_A_ROW = ("select", "squeeze", "unbind")
+_INTO_A_ROW = ("select", "squeeze", "squeeze_", "unbind")
 """What these leave of one row may be a batch of its own, as in `batches[i : i + 1].squeeze(0)`."""
 
 
@@ -37,10 +36,7 @@ def view(op: Op, args: Args, kwargs: Kwargs) -> Any:
     if geometries is None:
         with _torch.untraced():
             result = op(_meta(source), *replaced(args[1:], _shape_only), **kwargs)
-        geometries = replaced(result, lambda meta: _geometry(source, meta))
-        if name_of(op) not in _INTO_A_ROW:
-            geometries = replaced(geometries, partial(reshaped_from, spec_of(source)), ViewGeometry)
-        _GEOMETRIES.keep(frozen, geometries)
+        geometries = _GEOMETRIES.keep(frozen, replaced(result, lambda meta: _geometry(op, source, meta)))
     if type(geometries) is ViewGeometry:
         return wrap_view(source, geometries)
     return [wrap_view(source, geometry) for geometry in geometries]
@@ -52,7 +48,7 @@ def view_in_place(op: Op, args: Args, kwargs: Kwargs) -> Tensor:
     tensor = args[0]
     meta = _meta(tensor)
     op(meta, *args[1:], **kwargs)
-    rebind(tensor, wrap_view(tensor, _geometry(tensor, meta)))
+    rebind(tensor, wrap_view(tensor, _geometry(op, tensor, meta)))
     return tensor  # type: ignore[no-any-return]
 
 
@@ -107,7 +103,7 @@ def zeros_for_tangent(op: Op, args: Args, kwargs: Kwargs) -> Tensor:
         return wrap(spec.empty().zero_(), spec)
     memory = wrap_whole(torch.zeros(size, dtype=meta.dtype, device=tangent.device), pattern.placement)
     assert isinstance(memory, GlobalTensor)
-    return wrap_view(memory, _geometry(memory, meta))
+    return wrap_view(memory, _geometry(op, memory, meta))
 
 
 def _whole_meta(tensor: Tensor) -> Tensor:
@@ -130,7 +126,8 @@ def _meta(tensor: GlobalTensor) -> Tensor:
     return _torch.set_bits(meta, spec.bits)
 
 
-def _geometry(tensor: GlobalTensor, meta: Tensor) -> ViewGeometry:
+def _geometry(op: Op, tensor: GlobalTensor, meta: Tensor) -> ViewGeometry:
     base = base_spec_of(tensor)
     bits = (meta.is_conj(), meta.is_neg())
-    return locate(base, tuple(meta.shape), meta.stride(), int(meta.storage_offset()), meta.dtype, bits)
+    geometry = locate(base, tuple(meta.shape), meta.stride(), int(meta.storage_offset()), meta.dtype, bits)
+    return with_samples_of(None if name_of(op) in _INTO_A_ROW else spec_of(tensor), geometry)
