@@ -102,10 +102,8 @@ def _gathered(storage: GlobalStorage, holders: Placement) -> Tensor:
     flat = locate(base, (base.shape.numel(),), (1,), 0, base.dtype, base.bits)
     assert flat.is_direct
     terms = storage.piece if storage.unrounded is None else storage.checked_terms()
-    own, whole = (
-        terms.as_strided(flat.spec.piece_shape, [1]),
-        Sharding(Layout.whole(holders, flat.spec.shape)),
-    )
+    own = terms.as_strided(flat.spec.piece_shape, [1])
+    whole = Sharding(Layout.whole(holders, flat.spec.shape))
     return reshard(own, flat.spec.sharding, whole).to(base.dtype, copy=True)
 
 
