@@ -1,6 +1,7 @@
 """The memory that a global tensor shares with its views."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Protocol
 from weakref import ref
 
@@ -28,6 +29,23 @@ class Member(Protocol):
     def is_direct(self) -> bool: ...
 
 
+@dataclass(eq=False)
+class KeptCopy:
+    """How a storage has been read since its last write. See `kept_copies`."""
+
+    restarts: int
+    was_read: bool = False
+    whole: torch.Tensor | None = None  # the base's memory
+    is_leaders_alone: bool = False  # the followers' `whole` is empty
+    is_agreed: bool = False
+    table: "ref[KeptCopy] | None" = None  # of the tensor in which these values were looked up
+
+    def count_for_table(self) -> None:
+        """The reference is weak, or `x = x[order]` would build a chain. A dead table is never read again."""
+        if self.table is not None and (table := self.table()) is not None:
+            table.was_read = True
+
+
 class GlobalStorage:
     """The memory behind a base and all its views. `piece` and `spec` are the base's.
 
@@ -45,13 +63,19 @@ class GlobalStorage:
     it or none has. It assumes that the piece is unchanged, so a write drops it.
 
     `outside` is the whole base, for ranks outside the placement to hand out. Writes are gathered into it too.
+
+    `kept` may hold a gathered copy. `is_piece_exposed` says that the user holds this rank's piece, and may
+    differ between ranks. Once all know that of any rank, the storage `keeps_no_copy`.
     """
 
     __slots__ = (
         "__weakref__",
         "being_saved",
         "has_escaped",
+        "is_piece_exposed",
         "is_watched",
+        "keeps_no_copy",
+        "kept",
         "members",
         "mirror",
         "on_read",
@@ -70,7 +94,8 @@ class GlobalStorage:
         self.members: list[ref[Member]] = []
         self.prune_at = 64
         self.version = 0
-        self.has_escaped = False
+        self.has_escaped = self.is_piece_exposed = self.keeps_no_copy = False
+        self.kept: KeptCopy | None = None
         self.mirror: torch.Tensor | None = None
         self.is_watched = False
         self.seen: int | None = None
@@ -85,7 +110,7 @@ class GlobalStorage:
 
     def watch(self, is_watched: bool) -> None:
         """Have each use of the base and its views call `refresh` first, or no longer."""
-        self.is_watched = is_watched
+        self.is_watched, self.kept = is_watched, None
         for shard in self.shards():
             if is_watched or not shard.is_direct:
                 shard.piece = None
@@ -158,7 +183,7 @@ class GlobalStorage:
 
     def written(self) -> None:
         self.version += 1
-        self.unrounded = None
+        self.unrounded = self.kept = None
         if self.mirror is not None:
             self.mirror.copy_(self._everywhere().clone())
             self.seen = _torch.version(self.mirror)

@@ -6,7 +6,7 @@ ranks at the same bytes. A view is split too if those cuts fall between the rows
 """
 
 from bisect import bisect_right
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
@@ -157,10 +157,18 @@ def _assign_dims(
     """A view dimension of its own for each cut, in the order of the cuts."""
     taken = {rows.dim for rows in found if rows is not None}
     # A view that lies within one piece counts as split on any unused dimension, with the other pieces empty.
-    # Prefer a dimension of size 1, which is probably the batch, and then the outermost.
+    # Prefer a dimension of size 1, which is probably the batch, and then the outermost. It is not the batch
+    # if it lies inside an earlier dimension, as the one channel of `images[4:8]` does. A base that is
+    # all on one rank has no period to tell that by.
+    period = min((cut.period for cut in cuts if len(set(cut.bounds)) > 2), default=1)
+
+    def is_one_sample(dim: int) -> bool:
+        earlier = [pitch for size, pitch in zip(shape[:dim], byte_strides) if size > 1 and pitch % period]
+        return shape[dim] == 1 and all(pitch < byte_strides[dim] for pitch in earlier)
+
     spare = sorted(
         set(range(len(shape))) - taken,
-        key=lambda dim: (1, -byte_strides[dim]) if shape[dim] > 1 else (0, dim),
+        key=lambda dim: (0, dim) if is_one_sample(dim) else (1 + (shape[dim] == 1), -byte_strides[dim]),
     )
     result: dict[int, _ViewSplit] = {}
     for cut, rows in zip(cuts, found):
@@ -177,7 +185,43 @@ def _assign_dims(
 
 
 def _is_lopsided(base: TensorSpec, base_dim: int, view: Layout, dim: int) -> bool:
-    extents, size = view.cuts[dim], view.shape[dim]
-    if all(own * base.shape[base_dim] == had * size for own, had in zip(extents, base.layout.cuts[base_dim])):
-        return base.lopsided
-    return extents != balanced(size, *(view.placement.shape[axis] for axis in view.axes(dim)))
+    if _is_cut_alike(base.layout, base_dim, view, dim):
+        return bool(base.lopsided)
+    return view.cuts[dim] != balanced(
+        view.shape[dim], *(view.placement.shape[axis] for axis in view.axes(dim))
+    )
+
+
+def _is_cut_alike(one: Layout, one_dim: int, other: Layout, dim: int) -> bool:
+    """Whether each rank has the same share of both dimensions."""
+    pairs = zip(one.cuts[one_dim], other.cuts[dim])
+    return all(first * other.shape[dim] == second * one.shape[one_dim] for first, second in pairs)
+
+
+@lru_cache(maxsize=4096)
+def with_samples_of(source: TensorSpec | None, geometry: ViewGeometry) -> ViewGeometry:
+    """Count a lopsided view's rows per sample from the tensor that it was taken of. Without one, it is 1.
+
+    The base cannot tell: its shape may differ between ranks, if only some had a call cached.
+    """
+    spec = geometry.spec
+    lopsided = None if source is None else _rows_per_sample(source, spec)
+    lopsided = min(spec.lopsided, 1) if lopsided is None else lopsided
+    if lopsided == spec.lopsided:
+        return geometry
+    return replace(geometry, spec=make_spec(spec.sharding, spec.dtype, spec.stride, lopsided, spec.bits))
+
+
+def _rows_per_sample(source: TensorSpec, view: TensorSpec) -> int | None:
+    """`view.lopsided`, if the view has just the samples of its source."""
+    if len(source.layout.cuts) != 1 or len(view.layout.cuts) != 1 or not source.shape.numel():
+        return None
+    (source_dim,), (dim,) = source.layout.cuts, view.layout.cuts
+    if source.shape[source_dim] == 1 and source.shape[:source_dim].numel() > 1:  # It may be a channel.
+        return None
+    is_reshape = view.shape.numel() == source.shape.numel()
+    is_part = view.shape.numel() < source.shape.numel() and source.lopsided and view.lopsided
+    if not (is_reshape or is_part) or not _is_cut_alike(source.layout, source_dim, view.layout, dim):
+        return None
+    rows, rest = divmod(source.lopsided * view.shape[dim], source.shape[source_dim])
+    return 1 if rest else rows
