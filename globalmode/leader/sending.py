@@ -16,7 +16,7 @@ from globalmode import _torch
 from globalmode._torch import settings
 from globalmode.comm import agreement, gpus, source_lines
 from globalmode.comm.agreement import digest, exceptions
-from globalmode.comm.link import Link
+from globalmode.comm.link import Link, as_bytes
 from globalmode.engine import commands
 from globalmode.errors import GlobalModeError, RankMismatchError
 from globalmode.leader import channel, copies, freshness, messages, ops
@@ -185,13 +185,7 @@ class Sender:
             stamp = freshness.stamp_of(whole)
         elif whole.is_cpu and whole.nbytes <= SMALL_BYTES and not base_spec_of(tensor).layout.is_broadcast:
             # A split schedule is used at every step. Its few bytes can stand for themselves.
-            stamp = (
-                whole.clone(memory_format=torch.contiguous_format)
-                .view(-1)
-                .view(torch.uint8)
-                .numpy()
-                .tobytes()
-            )
+            stamp = as_bytes(whole.clone(memory_format=torch.contiguous_format)).numpy().tobytes()
         if stamp is not None and self._exposed.get(storage) == (stamp, writes):
             return
         if stamp is None and copies.is_worth_keeping(whole):

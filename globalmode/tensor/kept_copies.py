@@ -1,19 +1,18 @@
 """The gathered copy of a small tensor that is read again and again, such as a sampler's schedule.
 
-A read that finds the copy sends nothing, so all ranks have to find it or miss it together. Its state
+A read that finds the copy moves no values, so all ranks have to find it or miss it together. Its state
 therefore changes only with what every rank does: a read that communicates, a write, or an error.
 
     first read    as for any tensor
     second read   gathers the whole base and keeps it, on a leader alone while only it reads
-    third read    the ranks tell each other whether the copy still holds, in one short message
-    later reads   send nothing
+    later reads   the ranks tell each other whether the copy still holds, in one short message on the host.
+                  Under a leader, whose followers call nothing by themselves, only the first of them does
 
 The copy assumes that the values have not changed. They can change in these ways:
 
 - The engine writes to the tensor or to a view of it. `GlobalStorage.written` drops the copy.
 - The user writes to a piece, from `to_local` or `from_local`. Such a tensor keeps no copy. One rank alone may
-  have called `to_local`, which is why the ranks ask each other. If one rank alone calls it after that, it
-  asks again while the others do not, and all get a `RankMismatchError`.
+  have called `to_local`, at any time, which is why the ranks ask each other.
 - The user writes to the plain tensor that this one mirrors. Each use compares their bytes. That would make
   the host wait for an accelerator, so a mirror there keeps no copy.
 - An error stops the ranks at different ops. A copy is not used once the ranks have started afresh.
@@ -36,10 +35,7 @@ from globalmode.tensor.view_geometry import locate
 SMALL_BYTES = 64 << 10
 """This much rides in the message that opens a collective, so gathering it costs no more than one element."""
 
-_QUESTION = (
-    "a read of a small tensor that is read again and again (from then on, to_local() of it, "
-    "or a write to a plain tensor that it shares memory with, has to be made on every rank)"
-)
+_QUESTION = "a read of a small tensor"
 
 
 def is_small(base: TensorSpec) -> bool:
@@ -110,7 +106,7 @@ def _gathered(storage: GlobalStorage, holders: Placement) -> Tensor:
 def _holds(storage: GlobalStorage, kept: KeptCopy) -> bool:
     assert kept.whole is not None
     is_changed = storage.mirror is not None and not torch.equal(_bytes(storage.mirror), _bytes(kept.whole))
-    if not kept.is_agreed or is_changed or storage.is_piece_exposed:
+    if not (world.is_led and kept.is_agreed) or is_changed or storage.is_piece_exposed:
         own = bytes([storage.is_piece_exposed, is_changed])
         answers = [own, *agreement.share(world.link(), _QUESTION, own).values()]
         storage.keeps_no_copy = any(is_exposed for is_exposed, _ in answers)

@@ -223,7 +223,6 @@ def check_piece_writes(reads_before, writer, callers):
 def test_a_write_to_one_rank_s_piece_is_seen():
     for reads_before in range(5):
         check_piece_writes(reads_before, writer=1, callers=[0, 1])
-    for reads_before in range(3):
         check_piece_writes(reads_before, writer=1, callers=[1])
 
 
@@ -240,17 +239,6 @@ def test_a_piece_that_the_user_gave_is_read_afresh():
     for step in range(1, 6):
         piece += gm.rank()
         assert x.tolist() == [0, 0, step, step]
-
-
-@on_ranks(2)
-def test_one_rank_alone_taking_its_piece_of_a_kept_tensor_is_an_error_that_says_so():
-    x = read_often(spread(values()))
-    if gm.rank() == 1:
-        x.to_local().add_(1)
-    with pytest.raises(gm.RankMismatchError, match=r"to_local\(\) of it.* on every rank"):
-        x.tolist(), (x + 1).tolist()
-    for _ in range(5):
-        assert x.tolist() == [0, 10, 20, 30, 41, 51, 61, 71]
 
 
 class Counter(nn.Module):
