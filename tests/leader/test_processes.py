@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sys
+import tempfile
 from functools import partial
 from pathlib import Path
 
@@ -50,7 +51,14 @@ def sockets_of(pid):
     return {row[1].partition(":")[0] for row in rows if f"socket:[{row[9]}]" in links}
 
 
-def test_the_script_sees_one_ordinary_process(script, tmp_path):
+@pytest.fixture
+def temporary():
+    """DataLoader's workers make sockets in it, for whose names a path under `tmp_path` can be too long."""
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(folder)
+
+
+def test_the_script_sees_one_ordinary_process(script, tmp_path, temporary):
     script("""
         import atexit, multiprocessing, os, sys, threading
         import torch
@@ -78,7 +86,6 @@ def test_the_script_sees_one_ordinary_process(script, tmp_path):
         print(os.getpid(), input())
         os.chdir("/")
     """)
-    (temporary := tmp_path / "temporary").mkdir()
     options = {"cwd": tmp_path, "TMPDIR": temporary, "GLOO_SOCKET_IFNAME": "eth0"}
     with started("run", "-n", 3, "--report", "page.html", "script.py", **options) as process:
         followers = announced(process, tmp_path)

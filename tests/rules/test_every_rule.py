@@ -17,6 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 # These reduce every dimension, so their rules allow no split.
 UNSPLITTABLE = {getattr(aten, name).default for name in ("all", "any", "max", "mean", "min", "prod")}
+UNSPLITTABLE |= {aten._is_all_true.default, aten._is_any_true.default}
 # These have neither a CPU kernel nor a meta one.
 CUDA_ONLY = {aten._thnn_fused_gru_cell.default, aten._thnn_fused_gru_cell_backward.default}
 
