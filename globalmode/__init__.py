@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from globalmode.api import from_local as from_local
     from globalmode.api import gather as gather
     from globalmode.api import global_mode as global_mode
+    from globalmode.api import shard_weights as shard_weights
     from globalmode.api import to_global as to_global
     from globalmode.api import to_local as to_local
     from globalmode.comm.startup import placement as placement
@@ -45,6 +46,7 @@ _HOMES = {
     "global_mode": "api",
     "from_local": "api",
     "gather": "api",
+    "shard_weights": "api",
     "to_global": "api",
     "to_local": "api",
     "Placement": "layouts",

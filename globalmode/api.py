@@ -1,7 +1,7 @@
 """The public names that work with global tensors. Importing this joins all the layers below it."""
 
 from globalmode import _torch
-from globalmode.convert import from_local, gather, to_global, to_local
+from globalmode.convert import from_local, gather, shard_weights, to_global, to_local
 from globalmode.dispatch import GlobalTensor, patches
 from globalmode.mode import current_global_mode, global_mode
 from globalmode.programs.hook import data_parallel, intercept_module_calls
@@ -13,6 +13,7 @@ __all__ = [
     "from_local",
     "gather",
     "global_mode",
+    "shard_weights",
     "to_global",
     "to_local",
 ]

@@ -49,15 +49,14 @@ def add_nccl_to_default_group(timeout: timedelta) -> None:
 
 def send_and_receive(
     group: Any, sends: Sequence[tuple[int, torch.Tensor]], receives: Sequence[tuple[int, torch.Tensor]]
-) -> None:
-    """`batch_isend_irecv`, which takes only groups that torch lists. The stream waits; the host does not."""
+) -> list[Any]:
+    """`batch_isend_irecv`, which takes only groups that torch lists."""
     is_batched = getattr(group, "supports_coalescing", False)
     if is_batched:
         group._start_coalescing()
     works = [group.recv([data], peer, 0) for peer, data in receives]
     works += [group.send([data], peer, 0) for peer, data in sends]
-    for work in [group._end_coalescing()] if is_batched else works:
-        work.wait()
+    return [group._end_coalescing()] if is_batched else works
 
 
 def has_listed_communicator() -> bool:

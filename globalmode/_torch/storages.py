@@ -51,3 +51,8 @@ def bytes_at(start: int, size: int) -> Tensor:
     """Host memory that somebody else owns. Handing it to gloo does not count as a write to theirs."""
     storage = torch._C._construct_storage_from_data_pointer(start, torch.device("cpu"), size)
     return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
+
+
+def count_tensors(tensor: torch.Tensor) -> int:
+    """How many tensors use this one's storage, itself included."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) - 1

@@ -45,6 +45,11 @@ def add_job_arguments(parser: argparse.ArgumentParser) -> None:
     way = parser.add_mutually_exclusive_group()
     for name, purpose in _WAYS.items():
         way.add_argument(f"--{name}", dest="way", action="store_const", const=name, help=purpose)
+    parser.add_argument(
+        "--shard-weights",
+        action="store_true",
+        help="store a slice of the weights, gradients and optimizer state on each rank",
+    )
     parser.add_argument("--fuse", action="store_true", help="use the fused kernels in diffusers models")
     parser.add_argument(
         "--timeout", type=seconds, metavar="S", help="give up when a rank has waited S seconds for another"
@@ -73,6 +78,7 @@ def job_from(args: argparse.Namespace) -> Job:
         fuse=args.fuse,
         timeout=args.timeout,
         way=args.way,
+        shards_weights=args.shard_weights,
     )
     job.require_target()
     return job

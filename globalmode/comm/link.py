@@ -22,6 +22,8 @@ from globalmode.errors import GlobalModeError, RankLostError, RankTimeoutError
 
 Message = tuple[int, torch.Tensor]
 """A peer, and the one-dimensional uint8 tensor that goes to it or is filled by it."""
+Works = list[tuple[int, "_torch.Work"]]
+"""Messages under way, each with its peer."""
 
 _ROUND_TAG, _TRANSFER_TAG, SUM_TAG, COMMAND_TAG, MAIL_TAG = range(5)
 _WIRE_HEADER = struct.Struct("<4q")  # The number of the round, then a Header.
@@ -174,6 +176,9 @@ class Link:
 
     def transfer(self, sends: Sequence[Message], receives: Sequence[Message]) -> None:
         """Move host memory. Messages between two ranks match in the order given."""
+        self.finish_transfer(self.start_transfer(sends, receives))
+
+    def start_transfer(self, sends: Sequence[Message], receives: Sequence[Message]) -> Works:
         works = []
         for start, messages in (self.gloo.recv, receives), (self.gloo.send, sends):
             for peer, data in messages:
@@ -181,6 +186,9 @@ class Link:
                     works.append((peer, start([data], peer, _TRANSFER_TAG)))
                 except RuntimeError:
                     raise self.lost([peer]) from None
+        return works
+
+    def finish_transfer(self, works: Works) -> None:
         for peer, work in works:
             self.wait(work, [peer], "stopped in the middle of a transfer")
 

@@ -71,10 +71,17 @@ def _connect(link: Link) -> None:
 
 def transfer(link: Link, sends: Sequence[Message], receives: Sequence[Message]) -> None:
     """Move GPU memory, in order with the current stream. Every rank calls this."""
+    for work in start_transfer(link, sends, receives):
+        work.wait()
+
+
+def start_transfer(link: Link, sends: Sequence[Message], receives: Sequence[Message]) -> list[dist.Work]:
+    """Waiting for the results holds up the current stream, and not the host."""
     _connect(link)
-    if sends or receives:
-        with torch.cuda.device_of((sends or receives)[0][1]):  # NCCL may hang under another current device.
-            send_and_receive(link.nccl, sends, receives)
+    if not (sends or receives):
+        return []
+    with torch.cuda.device_of((sends or receives)[0][1]):  # NCCL may hang under another current device.
+        return send_and_receive(link.nccl, sends, receives)
 
 
 def add_up(link: Link, tensor: torch.Tensor, for_leader: bool) -> dist.Work:

@@ -64,6 +64,24 @@ def _by_length(parcels: Parcels, room: int) -> tuple[Parcels, list[Message]]:
     return short, long
 
 
+class Transfer:
+    """Messages whose lengths a round has settled, moving in the background. Every rank starts one."""
+
+    def __init__(self, sends: Sequence[Message], receives: Sequence[Message], wire: str) -> None:
+        self._link = link = startup.link()
+        self._memory = [*sends, *receives]
+        self._on_host = link.start_transfer(sends, receives) if wire == "cpu" else []
+        self._on_gpu = [] if wire == "cpu" else nccl.start_transfer(link, sends, receives)
+
+    def wait(self) -> None:
+        if self._memory and self._link.broken is not None:
+            raise type(self._link.broken)(*self._link.broken.args)
+        self._link.finish_transfer(self._on_host)
+        for work in self._on_gpu:
+            work.wait()
+        self._memory, self._on_host, self._on_gpu = [], [], []
+
+
 class AllReduce:
     """A sum over all ranks, in place, that the backend runs in the background.
 

@@ -20,7 +20,7 @@ from globalmode.comm import agreement, tracing
 from globalmode.comm.source_lines import caller
 from globalmode.compiling import as_strided, boxing_op, markers
 from globalmode.dispatch import GlobalTensor
-from globalmode.engine import value_checks
+from globalmode.engine import sharded_weights, value_checks
 from globalmode.engine.ops import by_rule
 from globalmode.engine.ops.fallback import run_whole
 from globalmode.engine.propagation.decisions import decide
@@ -115,7 +115,11 @@ class Evaluator(fx.Interpreter):
                 raise
         # A decomposition wanted to look at values, such as indices. Drop its collectives and do without it.
         self.chain.token = token
-        decision, tensors = decide(target, args, kwargs)
+        try:
+            decision, tensors = decide(target, args, kwargs)
+        except sharded_weights.NeedsWhole as needed:
+            args, kwargs = sharded_weights.with_whole(needed.weights, args, kwargs)
+            decision, tensors = decide(target, args, kwargs)
         return by_rule.run(decision, target, args, kwargs, tensors)
 
 

@@ -28,6 +28,8 @@ class Target(NamedTuple):
     sbp: object
     is_lone: bool
     grad_sbp: object = None
+    stores: bool = False
+    """Whether the tensors are weights, of which each rank is to store a slice."""
 
     @property
     def first(self) -> int:

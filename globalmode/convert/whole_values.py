@@ -1,5 +1,6 @@
 """`to_global` and `gather`: between whole values and global tensors, also in modules and containers."""
 
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -15,7 +16,7 @@ from globalmode.convert.survey import Fact, Survey, Target, agree
 from globalmode.dispatch import GlobalTensor, optimizer_ops, placed_weights, redistribute, savers
 from globalmode.engine import commands
 from globalmode.layouts import Layout, Placement, naming
-from globalmode.sbp import Sbp, broadcast
+from globalmode.sbp import Sbp, broadcast, split
 from globalmode.tensor import strides
 from globalmode.tensor.metadata import move_to_shared_memory
 from globalmode.tensor.rng_states import is_rng_state
@@ -56,20 +57,26 @@ def to_global(
             raise TypeError(
                 "to_global() takes no grad_sbp for a module: a weight's gradient has the weight's layout."
             )
-        survey = agree(items, modules, target)
-        results, replaced = _convert_leaves_of_modules(items, survey, target)
-        for item, fact in zip(items, survey.facts):
-            if id(item.tensor) not in results:
-                results[id(item.tensor)] = _converted(item.tensor, fact, target)
-            result = results[id(item.tensor)]
-            for table, name in item.slots if result is not item.tensor else ():
-                table[name] = result
-            if item.slots and isinstance(result, GlobalTensor) and placed_weights.is_on_some_ranks(result):
-                placed_weights.mark(result)
-                savers.serve_save_pretrained()
-                optimizer_ops.place_loaded_state()
-        in_place.update_holders(modules.values(), replaced)
+        results = convert(items, modules, target)
         return map_tensors(lambda tensor: results[id(tensor)], value)  # type: ignore[no-any-return]
+
+
+def convert(items: list[Item], modules: dict[str, nn.Module], target: Target) -> dict[int, Tensor]:
+    """Each item's new tensor, by the id of the old. Modules are given theirs."""
+    survey = agree(items, modules, target)
+    results, replaced = _convert_leaves_of_modules(items, survey, target)
+    for item, fact in zip(items, survey.facts):
+        if id(item.tensor) not in results:
+            results[id(item.tensor)] = _converted(item.tensor, fact, target)
+        result = results[id(item.tensor)]
+        for table, name in item.slots if result is not item.tensor else ():
+            table[name] = result
+        if item.slots and isinstance(result, GlobalTensor) and placed_weights.saves_memory(result):
+            placed_weights.mark(result)
+            savers.serve_save_pretrained()
+            optimizer_ops.keep_state_beside_weights()
+    in_place.update_holders(modules.values(), replaced)
+    return results
 
 
 def gather(value: T) -> T:
@@ -82,6 +89,8 @@ def gather(value: T) -> T:
 
 
 def _converted(tensor: Tensor, fact: Fact | None, target: Target) -> Any:
+    if isinstance(tensor, GlobalTensor) and target.stores:
+        return redistribute.resharded(tensor, _sliced(tensor.placement, tensor.shape, tensor.stride()))
     if isinstance(tensor, GlobalTensor):
         where = target.placement or tensor.placement
         sbp = None if target.sbp is None else target.entries(target.sbp, where, tensor.ndim)
@@ -93,12 +102,21 @@ def _converted(tensor: Tensor, fact: Fact | None, target: Target) -> Any:
     where = target.placement or all_ranks(fact.device_type)
     if fact.stays_plain:
         sharding = everywhere(fact.device_type if is_rng_state(tensor) else where.type, fact.shape)
+    elif target.stores:
+        sharding = _sliced(where, fact.shape, fact.stride)
     else:
         sharding = Sharding(Layout.of(where, target.entries(target.sbp, where, len(fact.shape)), fact.shape))
     result = _scatter(tensor, fact, target.first, make_spec(sharding, fact.dtype, fact.stride))
     if fact.stays_plain:
         return commands.read(result)
     return result.to_global(grad_sbp=_grad_sbp(target, where, result.ndim))
+
+
+def _sliced(placement: Placement, shape: Sequence[int], stride: Sequence[int]) -> Sharding:
+    """Cut along the outermost dimension in memory that has a row for every rank, or else the longest."""
+    ranks = len(placement.flat)
+    dim = max(range(len(shape)), key=lambda dim: (min(shape[dim], ranks), stride[dim]))
+    return Sharding(Layout.of(placement, [split(dim)] * placement.ndim, shape)).stored()
 
 
 def _grad_sbp(target: Target, placement: Placement, ndim: int) -> tuple[Sbp, ...] | None:

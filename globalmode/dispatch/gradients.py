@@ -18,6 +18,7 @@ from globalmode.comm import world
 from globalmode.dispatch import gradient_guards
 from globalmode.engine import commands
 from globalmode.engine.commands import Sharing
+from globalmode.layouts import Layout
 from globalmode.tensor import strides
 from globalmode.tensor.global_tensor import GlobalTensor
 from globalmode.tensor.metadata import spec_of
@@ -55,7 +56,8 @@ def _gradient_spec(
         return spec, False
     # Ranks outside a placement hold nothing, and so would fill their buckets at another pace.
     is_everywhere = 1 < len(spec.layout.placement.flat) == world.world_size()
-    return spec, is_everywhere and unpartial(grad.layout) == spec.layout
+    summed = Layout.whole(spec.layout.placement, shape) if sharding.is_stored else spec.layout
+    return spec, is_everywhere and unpartial(grad.layout) == summed
 
 
 forget_specs = _gradient_spec.cache_clear

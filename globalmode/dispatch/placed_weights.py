@@ -7,13 +7,18 @@ from torch import nn
 
 from globalmode.comm import world
 from globalmode.tensor.global_tensor import GlobalTensor
-from globalmode.tensor.metadata import storage_key
+from globalmode.tensor.metadata import base_spec_of, storage_key
 
 _memories: WeakSet[Any] = WeakSet()
 
 
 def is_on_some_ranks(tensor: GlobalTensor) -> bool:
     return len(tensor.placement.flat) < world.world_size()
+
+
+def saves_memory(tensor: GlobalTensor) -> bool:
+    """Whether it is placed or sharded so that not every rank has to hold it."""
+    return is_on_some_ranks(tensor) or base_spec_of(tensor).sharding.is_stored
 
 
 def mark(tensor: GlobalTensor) -> None:

@@ -19,7 +19,7 @@ def with_split_state(name: str, args: Args) -> Args:
     is_cell = name.endswith("_cell")
     if len(args) < (2 if is_cell else 9) or not isinstance(args[0], GlobalTensor):
         return args
-    layout, cycles = spec_of(args[0]).sharding
+    layout, cycles, _ = spec_of(args[0]).sharding
     dim = 0 if is_cell or args[-1] else 1  # a layer's last argument is batch_first
     if len(layout.shape) != (2 if is_cell else 3) or dim not in layout.cuts:
         return args

@@ -1,7 +1,7 @@
-"""Saving a stage's weights without leaving copies of them on the other ranks.
+"""Saving placed or sharded weights without leaving copies of them on every rank.
 
-safetensors reads through raw pointers. Whoever holds one may write through it at any time, so ranks outside
-a tensor's placement would have to keep a copy for as long as the tensor lives. But a saver only reads.
+safetensors reads through raw pointers. Whoever holds one may write through it at any time, so every rank
+would have to keep the whole tensor for as long as it lives. But a saver only reads.
 """
 
 import sys
@@ -13,19 +13,22 @@ from typing import Any
 from torch import Tensor, nn
 
 from globalmode import _torch
-from globalmode.dispatch.placed_weights import is_on_some_ranks
+from globalmode.dispatch.placed_weights import saves_memory
 from globalmode.engine import commands
 from globalmode.engine.commands import Access
 from globalmode.tensor.global_tensor import GlobalTensor
-from globalmode.tensor.metadata import storage_key
+from globalmode.tensor.metadata import is_stored, storage_key
 
 _LOANS = "<globalmode: lent memory>"
+_LIBRARIES = ("diffusers", "transformers", "peft", "huggingface_hub")
 
 
 def memory_of(tensor: GlobalTensor) -> Tensor:
     """The whole value as a plain tensor, whose memory lasts for as long as the caller may use it."""
-    frames = list(_frames_of("safetensors")) if is_on_some_ranks(tensor) else []
+    frames = list(_frames_of_savers()) if saves_memory(tensor) else []
     if not frames:
+        if is_stored(tensor):
+            commands.report(fallback="a raw pointer to a sharded weight")
         return commands.read(tensor, Access.MEMORY)
     # A frame's extra variables are freed with it. While one loan lasts, later ones have the same address.
     whole = commands.read(tensor, Access.SAVED)
@@ -43,9 +46,7 @@ def serve_save_pretrained() -> None:
         state = original(module, *args, **kwargs)
         if args or kwargs.get("destination") is not None:  # a child's part
             return state
-        if any(
-            frame.f_code.co_name == "save_pretrained" for frame in _frames_of("diffusers", "transformers")
-        ):
+        if any(frame.f_code.co_name == "save_pretrained" for frame in _frames_of_savers()):
             _gather_into_host(state)
         return state
 
@@ -56,7 +57,7 @@ def _gather_into_host(state: dict[str, Any]) -> None:
     wholes: dict[Any, Tensor] = {}
     with _torch.no_torch_function():
         for name, tensor in list(state.items()):
-            if isinstance(tensor, GlobalTensor) and is_on_some_ranks(tensor):
+            if isinstance(tensor, GlobalTensor) and saves_memory(tensor):
                 key = (
                     storage_key(tensor),
                     tensor.storage_offset(),
@@ -69,10 +70,11 @@ def _gather_into_host(state: dict[str, Any]) -> None:
                 state[name] = wholes[key]
 
 
-def _frames_of(*packages: str) -> Iterator[FrameType]:
-    """This thread's running calls of functions of these packages, from the innermost outwards."""
+def _frames_of_savers() -> Iterator[FrameType]:
+    """This thread's running calls of safetensors and of `save_pretrained`, from the innermost outwards."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        if str(frame.f_globals.get("__name__")).partition(".")[0] in packages:
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if package == "safetensors" or (package in _LIBRARIES and frame.f_code.co_name == "save_pretrained"):
             yield frame
         frame = frame.f_back

@@ -36,13 +36,21 @@ from globalmode._torch import (
 from globalmode.arguments import Args, Kwargs, operands
 from globalmode.comm import agreement, objects, tracing, world
 from globalmode.comm.agreement import fold_call
-from globalmode.engine import call_digests, fast_path, op_log, placements, plain_tensors, router
+from globalmode.engine import (
+    call_digests,
+    fast_path,
+    op_log,
+    placements,
+    plain_tensors,
+    router,
+    sharded_gradients,
+)
 from globalmode.engine.buckets import PendingGradient, buckets
 from globalmode.engine.known_calls import KNOWN_CALLS
 from globalmode.engine.propagation import decisions
 from globalmode.function_traits import BACKWARD, TRAITS, traits_of
 from globalmode.layouts import Layout, Placement
-from globalmode.tensor import pieces, wrapping
+from globalmode.tensor import half_terms, pieces, wrapping
 from globalmode.tensor.cache_keys import Call
 from globalmode.tensor.global_tensor import GlobalTensor
 from globalmode.tensor.metadata import is_foreign, spec_of, stamp_of
@@ -323,12 +331,18 @@ def _hash_identity(tensor: Tensor) -> None:
 def sum_gradient(
     grad: GlobalTensor, spec: TensorSpec, is_global: bool, into: Tensor | None = None, overwrite: bool = False
 ) -> PendingGradient | None:
-    """Begin to add up a partial gradient, in a bucket with others. `finish_gradients` completes the sum.
+    """Begin to add up a partial gradient, in a bucket or to its slices. `finish_gradients` completes the sum.
 
     It goes into a new plain or global tensor laid out as `spec`, or `into` an existing one. If that one
     cannot wait for its sum, nothing is done and the result is None.
     """
     with no_torch_function():
+        if spec.sharding.is_stored:
+            if not sharded_gradients.can_start(spec, into):
+                return None
+            terms = half_terms.unrounded_terms(grad)
+            term = pieces.piece_of(grad) if terms is None else terms
+            return PendingGradient(sharded_gradients.start(term, spec, into, overwrite), is_in_bucket=False)
         if into is not None:
             return buckets.add(grad, spec, into, overwrite)
         pending = buckets.start(grad, spec, is_global)
@@ -337,6 +351,7 @@ def sum_gradient(
 
 @_command
 def finish_gradients() -> None:
+    sharded_gradients.finish()
     buckets.finish()
 
 

@@ -12,15 +12,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from globalmode.arguments import name_of, operands
+from globalmode.arguments import name_of, operands, substituted
 from globalmode.comm import world
 from globalmode.engine.op_log import LoggedOp
 from globalmode.function_traits import Traits, words
 from globalmode.layouts import Layout
 from globalmode.sbp import broadcast, split
 from globalmode.tensor.global_tensor import GlobalTensor
-from globalmode.tensor.metadata import is_direct, spec_of
+from globalmode.tensor.metadata import is_direct, is_stored, spec_of
 from globalmode.tensor.sharding import Sharding
+from globalmode.tensor.wrapping import wrap
 
 # Their operands line up with the result from the last dimension, once the last two are left aside.
 _BATCHED = words("matmul rmatmul scaled_dot_product_attention")
@@ -80,6 +81,8 @@ def on_pieces(call: Made, is_dynamic: bool) -> Local | None:
     as_it_is = Local(call.func, call.args, call.kwargs, {})
     if not all(map(has_piece, spread)) or len({tensor.placement for tensor in spread}) > 1:
         return None
+    if any(map(is_stored, spread)):
+        return None
     if not any(isinstance(tensor, GlobalTensor) for tensor in tensors):
         return None if spread else as_it_is
     if _names_another_device(call):
@@ -120,6 +123,31 @@ def on_pieces(call: Made, is_dynamic: bool) -> Local | None:
         as_it_is = as_it_is._replace(kwargs={k: v for k, v in call.kwargs.items() if k != "output_size"})
     slices = _sliced_operands(tensors, call.log) if is_known or is_one_op else None
     return None if slices is None else as_it_is._replace(slices=slices)
+
+
+def with_whole_weights(call: Made, is_dynamic: bool) -> Local | None:
+    """`on_pieces`, for a call that is to be given its sharded weights whole."""
+    tensors = operands(call.args, call.kwargs)
+    if not call.traits.may_send or call.traits.writes_first or "out" in call.kwargs:
+        return None
+    stand_ins = [_as_broadcast(tensor) if is_stored(tensor) else tensor for tensor in tensors]
+    args, kwargs = substituted(call.args, call.kwargs, stand_ins)
+    on_slices = [entry for entry in call.log if any(map(is_stored, operands(entry.args, entry.kwargs or {})))]
+    if any(name_of(entry.op) != "_to_copy" for entry in on_slices):  # It may write, as `max_norm` does.
+        return None
+    log = [entry for entry in call.log if not any(entry is cast for cast in on_slices)]
+    if any(entry.decision is None or entry.decision.written for entry in log):
+        return None
+    local = on_pieces(call._replace(args=tuple(args), kwargs=kwargs, log=log), is_dynamic)
+    if local is None or local.func is not call.func or any(is_stored(tensors[at]) for at in local.slices):
+        return None
+    args, kwargs = substituted(local.args, local.kwargs, tensors)
+    return local._replace(args=tuple(args), kwargs=kwargs)
+
+
+def _as_broadcast(weight: GlobalTensor) -> GlobalTensor:
+    spec = spec_of(weight).with_sharding(Sharding(Layout.whole(weight.placement, weight.shape)))
+    return wrap(torch.empty(0, device="meta"), spec)
 
 
 def _names_another_device(call: Made) -> bool:

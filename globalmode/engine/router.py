@@ -1,6 +1,7 @@
 """Sending each aten op to the code for its kind."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from globalmode import _torch
 from globalmode._torch import Op
 from globalmode.arguments import Args, Kwargs, name_of, operands, substituted
 from globalmode.comm import tracing
-from globalmode.engine import op_log, placements
+from globalmode.engine import op_log, placements, sharded_weights
 from globalmode.engine.decompositions import DECOMPOSITIONS
 from globalmode.engine.ops import concat, draws, factories, search, views
 from globalmode.engine.ops.by_rule import compute
@@ -30,9 +31,12 @@ def route(op: Op, args: Args, kwargs: Kwargs) -> Any:
     handler, _ = HANDLERS.get(id(op)) or HANDLERS.setdefault(id(op), (_handler_for(op), op))
     try:
         return handler(op, args, kwargs)
+    except sharded_weights.NeedsWhole as needed:
+        prepare: Callable[..., Any] = partial(sharded_weights.with_whole, needed.weights)
     except placements.Apart:
         op_log.mark(op)
-    return handler(op, *placements.together(op, args, kwargs))
+        prepare = partial(placements.together, op)
+    return route(op, *prepare(args, kwargs))
 
 
 def _global(args: Args, kwargs: Kwargs) -> list[GlobalTensor]:

@@ -71,6 +71,7 @@ class Job:
     way: Literal["leader", "every-rank"] | None = None
     """As a flag has asked."""
     is_led: bool = False
+    shards_weights: bool = False
 
     @property
     def words(self) -> list[str]:

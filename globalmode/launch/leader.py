@@ -28,6 +28,7 @@ def run(job: Job, ranks: int, finish: Callable[[list[Tally]], None]) -> int:
         if len(session.last_reports) < ranks - 1:
             print("globalmode: a follower failed during the run, so there is no summary.", file=sys.stderr)
             return
+        tally.measure()
         try:
             finish([tally, *map(Tally.from_json, session.last_reports)])
         except LaunchError as error:
@@ -48,7 +49,7 @@ def run(job: Job, ranks: int, finish: Callable[[list[Tally]], None]) -> int:
     except SystemExit as exit:
         has_ended_well = exit.code in (None, 0)
         raise
-    has_ended_well, tally.cpu_seconds = True, tally.to_json()["cpu_seconds"]
+    has_ended_well = True
     return 0
 
 

@@ -9,6 +9,18 @@ from globalmode.source_files import RUNTIME, SourceFile, first_on_path, main_fil
 
 def with_way(job: Job) -> Job:
     """The job with `is_led` settled."""
+    job = _settled(job)
+    if job.shards_weights and not job.is_led:
+        script = SourceFile(main_file(job.target, job.is_module))
+        if not script.imports_globalmode and _runs_as_it_is(script.path):
+            raise LaunchError(
+                f"--shard-weights cannot apply to {job.target} with every rank running, since the script "
+                "deals with its ranks itself (torch.distributed, Trainer or Accelerator). Add --leader."
+            )
+    return job
+
+
+def _settled(job: Job) -> Job:
     if job.all_output or job.cluster.machines > 1:
         if job.way == "leader":
             flag = "--all-output" if job.all_output else "--nnodes"

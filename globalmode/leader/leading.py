@@ -25,7 +25,7 @@ from globalmode.programs.replay import led
 from globalmode.rules.table import has_rule
 from globalmode.tensor import replicas
 from globalmode.tensor.global_tensor import GlobalTensor
-from globalmode.tensor.metadata import spec_of
+from globalmode.tensor.metadata import is_stored, spec_of
 from globalmode.tensor.pieces import piece_of
 from globalmode.tensor.sharding import Sharding
 
@@ -34,6 +34,7 @@ _WAY_OUT = (
     "gm.start() starts new followers."
 )
 _MEMO = "the followers' memo"
+_COPY = torch.ops.aten.copy_.default
 
 
 class Leader:
@@ -95,11 +96,13 @@ class Leader:
 
     def _run_op(self, command: Command, op: Op, args: Args, kwargs: Kwargs) -> Any:
         may_write, draws, is_view, takes_memory = _kind_of(op)
-        written, once = [], {}
+        written, once = [], dict[int, Sharding | None]()
         if may_write:
             tensors = operands(args, kwargs)
             written = [tensors[position] for position in arguments.written(op, args, kwargs)]
             once = dict.fromkeys(map(id, tensors)) if takes_memory else {}
+            if op is _COPY and is_stored(args[0]) and args[0].shape == args[1].shape:  # `load_state_dict`
+                once = _rows_for(args[1], spec_of(args[0]).sharding)
             # Batch norm's statistics are the one kind of plain tensor that a split op writes to.
             if "batch_norm" not in op.__name__ and not all(isinstance(t, GlobalTensor) for t in written):
                 return self._alone(op, args, kwargs, is_fallback=False)
@@ -126,7 +129,7 @@ class Leader:
             for target in (target for target in targets if id(target) in spread):
                 whole = wholes[id(target)]
                 self._issue(commands.run_op, torch.ops.aten.resize_.default, (target, whole.shape), {})
-                self._issue(commands.run_op, torch.ops.aten.copy_.default, (target, whole), {})
+                self._issue(commands.run_op, _COPY, (target, whole), {})
         originals = {id(whole): spread[key] for key, whole in wholes.items()}
         return arguments.replaced(result, lambda tensor: originals.get(id(tensor), tensor))
 
@@ -153,10 +156,7 @@ class Leader:
         return self._run(command, Order("scatter", (blank, *rest)))
 
     def _redistribute(self, command: Command, tensor: Tensor, to: Sharding, sharing: Sharing, *_: Any) -> Any:
-        once: dict[int, Sharding | None] = {}
-        if not isinstance(tensor, GlobalTensor):
-            is_cut = sharing is not Sharing.MIRROR and to.cycles == 1 and not to.layout.is_partial
-            once[id(tensor)] = Sharding(to.layout.on(tensor.device.type)) if is_cut else None
+        once = _rows_for(tensor, None if sharing is Sharing.MIRROR else to)
         return self._run(command, Order("redistribute", command.args, command.kwargs, once, can_wait=True))
 
     def _deep_copy(self, command: Command, tensor: GlobalTensor, memo: dict[Any, Any]) -> Any:
@@ -233,6 +233,15 @@ class Leader:
     def _reports(self) -> list[Any]:
         everyones: list[Any] = self.sender.run(Order("report", ()), lambda: objects.all_gather_object(None))
         return everyones[1:]
+
+
+def _rows_for(tensor: Tensor, to: Sharding | None) -> dict[int, Sharding | None]:
+    """`Order.once` for a tensor of which followers read only their pieces in `to`, or all without it."""
+    if isinstance(tensor, GlobalTensor):
+        return {}
+    if to is None or to.cycles > 1 or to.layout.is_partial:
+        return {id(tensor): None}
+    return {id(tensor): Sharding(to.layout.on(tensor.device.type))}
 
 
 def _begin(work: Any) -> None:

@@ -25,7 +25,7 @@ from globalmode.leader.following import Follower
 from globalmode.leader.leading import Leader
 from globalmode.leader.processes import Followers
 from globalmode.mode import ambient
-from globalmode.tensor import replicas
+from globalmode.tensor import gathering, replicas
 
 _RANK_VARIABLES = re.compile(
     r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|ROLE_NAME|MASTER_(ADDR|PORT)|TORCHELASTIC_.*|GLOBALMODE_STORE"
@@ -210,6 +210,7 @@ def _forget_world() -> None:
     """These have assumed how many ranks there are."""
     commands.forget_decisions()
     gradients.forget_specs()
+    gathering.forget()
 
 
 @functools.cache

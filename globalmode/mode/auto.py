@@ -25,7 +25,7 @@ from globalmode.function_traits import TRAITS, traits_of
 from globalmode.layouts import Layout, Placement, balanced
 from globalmode.mode.block import Block
 from globalmode.sbp import split
-from globalmode.tensor.metadata import is_foreign
+from globalmode.tensor.metadata import is_foreign, is_stored
 from globalmode.tensor.sharding import Sharding
 from globalmode.tensor.spec import can_be_global
 
@@ -104,6 +104,11 @@ def _is_weight(tensor: Tensor) -> bool:
     return isinstance(tensor, torch.nn.Parameter) or isinstance(_torch.base(tensor), torch.nn.Parameter)
 
 
+def _is_whole(tensor: GlobalTensor) -> bool:
+    """Whether heavy work gets all of it on each rank."""
+    return tensor.global_layout.is_broadcast or is_stored(tensor)
+
+
 _HEAVY: dict[Any, Callable[..., Batch]] = {
     F.linear: _rows,
     F.bilinear: _rows,
@@ -128,7 +133,7 @@ def _reshape(block: Block, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     source = args[0] if args else None
     if isinstance(source, GlobalTensor):
         result = call(func, args, kwargs)
-        if not source.global_layout.is_broadcast:
+        if not _is_whole(source):
             return result
     else:
         result = func(*args, **kwargs)
@@ -160,6 +165,8 @@ def _heavy(block: Block, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 def _is_shared_out(block: Block, args: Any) -> bool:
     """Whether the input is split already, on ranks that the block leaves it on."""
     if not args or not isinstance(args[0], GlobalTensor) or not (layout := args[0].global_layout).cuts:
+        return False
+    if is_stored(args[0]):
         return False
     return not block.moves or layout.placement.flat == block.placement.flat  # type: ignore[union-attr]
 
@@ -209,7 +216,7 @@ def split_batch(
     """Split heavy work unless it is split already. Gives each operand, its samples, and what replaces it."""
     tensors = operands(args, kwargs)
     spread = [tensor for tensor in tensors if isinstance(tensor, GlobalTensor)]
-    if not all(tensor.global_layout.is_broadcast for tensor in spread) or not _may_choose(block, func):
+    if not all(map(_is_whole, spread)) or not _may_choose(block, func):
         return []
     home = spread[0].placement if spread else block.placement
     assert home is not None

@@ -16,7 +16,7 @@ from globalmode.dispatch.torch_function import call
 from globalmode.errors import LayoutError
 from globalmode.function_traits import BACKWARD
 from globalmode.layouts import Placement, naming, sbp_tuple
-from globalmode.mode import auto, decorating, moves, sources
+from globalmode.mode import auto, decorating, moves, out_of_memory, sources
 from globalmode.mode.block import DISABLED, Block, Entry, OpenBlocks, thread
 from globalmode.mode.encoders import keep_encoder_padding
 from globalmode.mode.torchscript import count_torchscript
@@ -157,17 +157,21 @@ class Mode(OpenBlocks):
         return block, _EXPLICIT if block.is_explicit else _AUTO if block.is_enabled else _LOCAL
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in self.handled:
-            block, handlers = self.fixed or self._look_up()
-            # Without gradients this is no recomputation but a backward formula, perhaps on a rank's own rows.
-            if self.in_backward is not None and not torch.is_grad_enabled():
-                handlers = _LOCAL
-            handler = handlers.get(func)
-            if handler is not None:
-                return handler(block, func, args, kwargs or {})
-        if GlobalTensor in types and self.is_enabled:
-            return call(func, args, kwargs)
-        return func(*args, **kwargs) if kwargs else func(*args)
+        try:
+            if func in self.handled:
+                block, handlers = self.fixed or self._look_up()
+                # Without gradients this is no recomputation but a backward formula, perhaps on pieces.
+                if self.in_backward is not None and not torch.is_grad_enabled():
+                    handlers = _LOCAL
+                handler = handlers.get(func)
+                if handler is not None:
+                    return handler(block, func, args, kwargs or {})
+            if GlobalTensor in types and self.is_enabled:
+                return call(func, args, kwargs)
+            return func(*args, **kwargs) if kwargs else func(*args)
+        except torch.OutOfMemoryError as error:
+            out_of_memory.advise(error)
+            raise
 
 
 def _backward(block: Block, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -50,7 +50,11 @@ class Value:
 
     @property
     def cuts(self) -> dict[int, tuple[int, ...]]:
-        return {} if self.sharding is None else self.sharding.layout.cuts
+        return {} if self.sharding is None or self.is_stored else self.sharding.layout.cuts
+
+    @property
+    def is_stored(self) -> bool:
+        return self.sharding is not None and self.sharding.is_stored
 
 
 class Settings(NamedTuple):
@@ -114,6 +118,8 @@ class Node:
     read: Any = UNREAD
     """What Python got from the call and may have branched on. A replay has to get the same."""
     work: Work | None = None
+    gathers: tuple[tuple[int, torch.dtype], ...] = ()
+    """The sharded weights that a local call takes whole, each with the dtype in which it travels."""
     source: SourceLine | None = field(default=None, repr=False)
     operands: list[int] = field(init=False, repr=False)
 
@@ -172,7 +178,7 @@ class Graph:
         return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=7).digest())
 
 
-_OWN = ("args", "kwargs", "results", "writes")
+_OWN = ("args", "kwargs", "results", "writes", "gathers")
 _WIRING = operator.attrgetter(*_OWN)
 _STEP = operator.attrgetter(*[n for n in Node.__slots__ if n not in (*_OWN, "func", "source", "operands")])
 _KIND = operator.attrgetter(*[name for name in Value.__slots__ if name != "base"])

@@ -9,6 +9,7 @@ from torch import nn
 
 from globalmode._torch import guards
 from globalmode.dispatch import patches
+from globalmode.mode import sharding
 from globalmode.programs import calls
 
 M = TypeVar("M", bound=nn.Module)
@@ -34,9 +35,11 @@ class ModuleCalls:
     """Gives `Module.__call__` a function to call in its stead, or None."""
 
     def __get__(self, module: nn.Module | None, kind: type | None = None) -> Callable[..., Any] | None:
-        if torch.compiler.is_compiling() or module is None or not calls.is_candidate(module):
+        if torch.compiler.is_compiling() or module is None:
             return None
-        return partial(calls.call_module, module)
+        if sharding.is_on:
+            sharding.before_call(module)
+        return partial(calls.call_module, module) if calls.is_candidate(module) else None
 
 
 def intercept_module_calls() -> None:

@@ -40,7 +40,8 @@ _QUESTION = "a read of a small tensor"
 
 def is_small(base: TensorSpec) -> bool:
     """Whether a base may keep a copy. With two split dimensions it could not be gathered as one run."""
-    return 0 < base.nbytes <= SMALL_BYTES and not base.layout.is_broadcast and len(base.layout.cuts) < 2
+    is_fit = not (base.layout.is_broadcast or base.sharding.is_stored) and len(base.layout.cuts) < 2
+    return is_fit and 0 < base.nbytes <= SMALL_BYTES
 
 
 def must_send(source: Sharding, target: Sharding) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from operator import attrgetter
+from typing import TypeGuard
 from weakref import ref
 
 from torch import Tensor
@@ -21,6 +22,11 @@ view_of: Callable[[GlobalTensor], ViewGeometry | None] = attrgetter("_shard.view
 
 is_direct: Callable[[GlobalTensor], bool] = attrgetter("_shard.is_direct")
 """Whether the tensor's piece lies in its base's piece. Otherwise using it communicates."""
+
+
+def is_stored(tensor: Tensor) -> TypeGuard[GlobalTensor]:
+    """Whether it is a sharded weight, or comes from one alone."""
+    return isinstance(tensor, GlobalTensor) and tensor._shard.spec.sharding.is_stored
 
 
 def geometry_of(tensor: GlobalTensor) -> ViewGeometry:

@@ -13,7 +13,7 @@ from globalmode.tensor.sharding import Sharding
 
 def reshard(piece: torch.Tensor, source: Sharding, target: Sharding) -> torch.Tensor:
     """This rank's piece in another sharding. The result may share memory with `piece`."""
-    if source == target:
+    if source == target or source[:2] == target[:2]:
         return piece
     layout = source.layout
     if source.cycles > 1:
@@ -36,7 +36,7 @@ def reshard(piece: torch.Tensor, source: Sharding, target: Sharding) -> torch.Te
 @lru_cache(maxsize=256)
 def _unrolled(sharding: Sharding) -> tuple[int, Layout]:
     """The cyclic dimension, and the ordinary layout in which its cycles are a dimension of their own."""
-    layout, cycles = sharding
+    layout, cycles = sharding.layout, sharding.cycles
     ((dim, extents),) = layout.cuts.items()
     shape = (*layout.shape[:dim], cycles, layout.shape[dim] // cycles, *layout.shape[dim + 1 :])
     sbp = [split(dim + 1) if entry.dim == dim else entry for entry in layout.sbp]

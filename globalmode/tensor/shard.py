@@ -9,9 +9,10 @@ from torch import is_inference_mode_enabled
 
 from globalmode.comm import world
 from globalmode.comm.agreement import stamp
+from globalmode.layouts import Layout
 from globalmode.tensor import kept_copies, strides
 from globalmode.tensor.resharding import reshard
-from globalmode.tensor.sharding import Sharding, everywhere
+from globalmode.tensor.sharding import Sharding, all_ranks, everywhere
 from globalmode.tensor.spec import NO_BITS, TensorSpec
 from globalmode.tensor.storage import GlobalStorage, strided_view
 from globalmode.tensor.view_geometry import ViewGeometry, locate
@@ -99,7 +100,8 @@ class Shard:
             piece = storage.fetch(self.view) if kept is None else kept
         else:
             return self.boxed(self.read(), target)
-        self.last_copy = (storage.version, target, piece)
+        if not storage.spec.sharding.is_stored:  # Autograd holds a weight's views until the backward pass.
+            self.last_copy = (storage.version, target, piece)
         return piece
 
     def whole(self) -> torch.Tensor:
@@ -170,15 +172,23 @@ class Shard:
     def saved(self) -> torch.Tensor:
         """The whole value as a plain tensor, which shares a storage with its views as in one process.
 
-        Only this view's elements are gathered. The storage is reused for as long as a saver holds it.
+        Only this view's elements are gathered. The storage is reused for as long as a saver holds it. That of
+        a sharded weight is on the host, since a saver holds all weights at once, and followers get none.
         """
         storage = self.shared_storage()
         base = storage.spec
         if base.layout.is_broadcast and storage.is_everywhere:
             return self.read().detach()
-        whole = self.whole()
+        if base.sharding.is_stored and world.is_led:
+            whole = self.piece_in(Sharding(Layout.whole(all_ranks(base.device.type, 1), self.spec.shape)))
+            if world.rank():
+                return whole
+        else:
+            whole = self.whole()
         with torch.inference_mode(False):
-            memory = torch.empty(0, dtype=base.dtype, device=base.device)
+            memory = torch.empty(
+                0, dtype=base.dtype, device="cpu" if base.sharding.is_stored else base.device
+            )
             saved = None if storage.being_saved is None else storage.being_saved()
             if saved is None:
                 saved = memory.new_zeros(strides.span(base.shape, base.stride)).untyped_storage()

@@ -13,10 +13,18 @@ class Sharding(NamedTuple):
 
     Flattening [sequence, batch] with the batch split gives such a dimension, and every sequence-first
     linear layer does that. Treating it as a split keeps those layers free of traffic.
+
+    A split that `is_stored` is that of a sharded weight, or of what comes from one alone: a view, a cast, its
+    gradient, its optimizer state. It saves memory, and does not share out work (`engine/sharded_weights.py`).
     """
 
     layout: Layout
     cycles: int = 1
+    is_stored: bool = False
+
+    def stored(self, is_stored: bool = True) -> "Sharding":
+        """The same pieces. Only a split can be stored."""
+        return Sharding(self.layout, self.cycles, is_stored and bool(self.layout.cuts))
 
     def is_free_to(self, target: "Sharding") -> bool:
         """Whether each rank can make its piece of `target` from what it holds."""
@@ -24,7 +32,7 @@ class Sharding(NamedTuple):
 
     def summed(self) -> "Sharding":
         """The sharding once its partial sums are added up."""
-        return Sharding(unpartial(self.layout), self.cycles)
+        return self._replace(layout=unpartial(self.layout))
 
 
 def everywhere(device_type: str, shape: tuple[int, ...]) -> Sharding:

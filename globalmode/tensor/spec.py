@@ -99,7 +99,7 @@ class TensorSpec:
         return make_spec, (self.sharding, self.dtype, self.stride, self.lopsided, self.bits)
 
     def __repr__(self) -> str:
-        return f"{str(self.dtype).removeprefix('torch.')}{self.layout}"
+        return f"{str(self.dtype).removeprefix('torch.')}{self.layout}{', stored' * self.sharding.is_stored}"
 
 
 _SPECS: WeakValueDictionary[tuple[object, ...], TensorSpec] = WeakValueDictionary()

@@ -71,6 +71,7 @@ class GlobalStorage:
     __slots__ = (
         "__weakref__",
         "being_saved",
+        "gathers",
         "has_escaped",
         "is_piece_exposed",
         "is_watched",
@@ -94,6 +95,7 @@ class GlobalStorage:
         self.members: list[ref[Member]] = []
         self.prune_at = 64
         self.version = 0
+        self.gathers = -1, 0  # what `gathering` knows it by
         self.has_escaped = self.is_piece_exposed = self.keeps_no_copy = False
         self.kept: KeptCopy | None = None
         self.mirror: torch.Tensor | None = None

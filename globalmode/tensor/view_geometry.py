@@ -64,6 +64,7 @@ def locate(
         whole = Sharding(Layout.whole(base.layout.placement, shape))
         return ViewGeometry(make_spec(whole, dtype, stride, bits=bits), offset, is_direct=False)
     sharding, lopsided, piece_stride, piece_offset = found
+    sharding = sharding.stored(base.sharding.is_stored)
     return ViewGeometry(
         make_spec(sharding, dtype, stride, lopsided, bits), offset, True, piece_stride, piece_offset
     )

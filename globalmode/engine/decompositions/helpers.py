@@ -94,7 +94,7 @@ class Rows:
     @staticmethod
     def of(x: Tensor, dim: int) -> "Rows":
         """The cut of a split tensor along `dim`: the one that it has, or else an even one."""
-        layout, cycles = sharding_of(x)
+        layout, cycles, _ = sharding_of(x)
         if list(layout.cuts) == [dim] and cycles == 1:
             return Rows(layout, layout.cuts[dim])
         return Rows(layout, balanced(x.shape[dim], *_parts(layout)))

@@ -16,6 +16,7 @@ from globalmode.engine.propagation.decisions import decide
 from globalmode.layouts import Layout
 from globalmode.tensor import strides
 from globalmode.tensor.global_tensor import GlobalTensor
+from globalmode.tensor.metadata import is_stored
 from globalmode.tensor.pieces import piece_in
 from globalmode.tensor.sharding import Sharding, unpartial
 from globalmode.tensor.spec import can_be_global, make_spec
@@ -51,7 +52,7 @@ def cat(op: Op, args: Args, kwargs: Kwargs) -> Any:
     others = {d: extents for d, extents in source.cuts.items() if d != dim}
     layout = Layout.of(source.placement, source.sbp, shape, others)
     spec = make_spec(
-        Sharding(layout),
+        Sharding(layout).stored(is_stored(pattern)),
         sample.dtype,
         strides.dense(shape, strides.resized(sample.shape, sample.stride(), shape)),
     )

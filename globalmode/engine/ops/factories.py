@@ -50,7 +50,7 @@ def following(
     }
     sbp = [entry if entry.dim in kept else broadcast for entry in layout.sbp]
     result = Layout.of(layout.placement.with_type(device_type), sbp, shape, kept)
-    sharding = Sharding(result, pattern.sharding.cycles if kept else 1)
+    sharding = pattern.sharding._replace(layout=result) if kept else Sharding(result)
     return make_spec(sharding, dtype, stride, pattern.lopsided if kept else 0)
 
 
@@ -97,7 +97,7 @@ def to_copy(op: Op, args: Args, kwargs: Kwargs) -> Any:
     op_log.mark(op)
     layout = spec.layout.on(device_type)
     moved = make_spec(
-        Sharding(layout, spec.sharding.cycles), spec.dtype, like_stride(spec, None), spec.lopsided
+        spec.sharding._replace(layout=layout), spec.dtype, like_stride(spec, None), spec.lopsided
     )
     terms = unrounded_terms(tensor)
     piece = box(piece_of(tensor) if terms is None else terms, spec.layout, layout)

@@ -15,7 +15,7 @@ from globalmode._torch import Op
 from globalmode.arguments import Args, Kwargs, replaced, substituted
 from globalmode.cache import Cache
 from globalmode.comm import world
-from globalmode.engine import alignment, half_sums, value_checks
+from globalmode.engine import alignment, half_sums, sharded_weights, value_checks
 from globalmode.engine.decompositions import DECOMPOSITIONS
 from globalmode.engine.placements import shared_placement
 from globalmode.engine.propagation.results import ResultMeta, UnknownResults, infer
@@ -54,6 +54,7 @@ class Decision:
     reports_to: Placement | None = None  # its first rank tells the others the results' specs
     widens: bool = False  # the op runs in float32; see `half_sums`
     half_terms: Sequence[int] = ()  # the operands that are half-precision partial sums, and stay so
+    gathers: Sequence[int] = ()  # the sharded weights to make whole, before the op is decided again
 
     @property
     def is_local(self) -> bool:
@@ -95,6 +96,8 @@ def decide(op: Op, args: Args, kwargs: Kwargs) -> tuple[Decision, list[Tensor]]:
     if decision is None:
         with _torch.untraced():
             decision = DECISIONS.keep(frozen, _decide(op, args, kwargs, tensors))
+    if decision.gathers:
+        raise sharded_weights.NeedsWhole([tensors[position] for position in decision.gathers])
     return decision, tensors
 
 
@@ -114,6 +117,10 @@ def _decide(op: Op, args: Args, kwargs: Kwargs, tensors: Sequence[Tensor]) -> De
     specs = [spec_of(t) if isinstance(t, GlobalTensor) else broadcast_spec(t, placement) for t in tensors]
     rule = _rule(op, args, kwargs, specs)
     undropped = _rule_without_dropout(op, args, kwargs, specs) if rule is None else None
+    if gathers := sharded_weights.to_gather(rule or undropped, specs, written):
+        return Decision(gathers=gathers)
+    is_stored = any(spec.sharding.is_stored for spec in specs)
+    specs = list(map(sharded_weights.as_split, specs))
     flops = next((found.flops for found in (rule, undropped) if found is not None), 0)
     gathering = Decision(
         written=written,
@@ -133,7 +140,7 @@ def _decide(op: Op, args: Args, kwargs: Kwargs, tensors: Sequence[Tensor]) -> De
     if is_everywhere and strategy is not None and not any(strategy.options):
         return gathering
     try:
-        results = _results(op, args, kwargs, specs, placement, strategy, written)
+        results = _results(op, args, kwargs, specs, placement, strategy, written, is_stored)
     except UnknownResults:
         if op.namespace == "aten" or strategy is None or written or not is_everywhere:
             gathering.is_fallback = not are_broadcast
@@ -210,6 +217,7 @@ def _results(
     placement: Placement,
     strategy: Strategy | None,
     written: Sequence[int],
+    is_stored: bool,
 ) -> Any:
     returns = _torch.schema(op).returns
     if not returns and written:
@@ -224,7 +232,7 @@ def _results(
         position = next(positions)
         if strategy is None:
             return replicated_spec(meta, placement)
-        sharding = strategy.result(position, meta.shape, meta.device_type)
+        sharding = strategy.result(position, meta.shape, meta.device_type).stored(is_stored)
         return make_spec(sharding, meta.dtype, meta.stride, strategy.lopsided(position))
 
     return replaced(infer(op, args, kwargs, specs, strategy), spec, ResultMeta)

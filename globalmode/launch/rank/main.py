@@ -22,13 +22,23 @@ from globalmode.leader.processes import end_with
 
 
 def run_script(job: Job) -> None:
+    import torch
+
+    from globalmode.mode import out_of_memory, sharding
     from globalmode.script import runner
 
+    if job.shards_weights:
+        sharding.enable()
     if job.fuse:
         import globalmode_kernels
 
         globalmode_kernels.fuse_all()
-    runner.run(job.target, job.args, is_module=job.is_module, is_led=job.is_led, is_asked=job.way is not None)
+    try:
+        is_asked = job.way is not None
+        runner.run(job.target, job.args, is_module=job.is_module, is_led=job.is_led, is_asked=is_asked)
+    except torch.OutOfMemoryError as error:  # A model may move to its device outside any block.
+        out_of_memory.advise(error)
+        raise
 
 
 def main(run: Callable[[Job], None] = run_script) -> NoReturn:

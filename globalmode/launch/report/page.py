@@ -125,6 +125,7 @@ had been gathered, and a fallback at the same line.</p>
 
 def _ranks(tallies: Sequence[Tally]) -> str:
     rows, flops = [], max(tally.flops for tally in tallies) or 1
+    has_device = any(tally.peak_device_bytes for tally in tallies)
     for rank, tally in enumerate(tallies):
         whole = tally.own_unsplit_flops
         numbers = [
@@ -132,9 +133,12 @@ def _ranks(tallies: Sequence[Tally]) -> str:
             size(tally.own_flops, "FLOP"),
             size(tally.bytes_sent),
             f"{tally.cpu_seconds:.1f} s",
+            size(tally.peak_host_bytes),
+            *[size(tally.peak_device_bytes)] * has_device,
         ]
         rows.append([str(rank), _bar(split=(tally.own_flops - whole) / flops, whole=whole / flops), *numbers])
-    return _table(["Rank", "Work", "Share", "Arithmetic", "Sent", "CPU time"], rows, numbers_from=2)
+    headings = ["Rank", "Work", "Share", "Arithmetic", "Sent", "CPU time", "Peak memory on the host"]
+    return _table(headings + ["Peak memory on the GPU"] * has_device, rows, numbers_from=2)
 
 
 def _sites(sites: Sequence[Site], name: str, amount: str, show: Callable[[int], str]) -> str:

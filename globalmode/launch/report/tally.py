@@ -1,6 +1,7 @@
 """Totals by source line of what one rank computed and sent, in memory that does not grow with the run."""
 
 import os
+import resource
 import sys
 import time
 from dataclasses import asdict, dataclass, field
@@ -50,6 +51,7 @@ class Tally:
         self.refusals: Sites = {}
         self.replays: dict[str, int] = {}
         self.cpu_seconds = 0.0
+        self.peak_host_bytes = self.peak_device_bytes = 0
         self.items: list[int] = []
         """The first rank's count of the items of `gm.map` that each rank ran."""
         self.item_seconds: list[float] = []
@@ -84,9 +86,18 @@ class Tally:
     def bytes_sent(self) -> int:
         return sum(site.amount for site in self.collectives.values())
 
+    def measure(self) -> None:
+        """Note what this process has used so far."""
+        self.cpu_seconds = time.process_time()
+        unit = 1 if sys.platform == "darwin" else 1024
+        self.peak_host_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+        if (cuda := sys.modules.get("torch.cuda")) is not None and cuda.is_initialized():
+            self.peak_device_bytes = cuda.max_memory_allocated()
+
     def to_json(self) -> dict[str, Any]:
+        self.measure()
         sites = {name: list(map(asdict, getattr(self, name).values())) for name in _SITES}
-        return vars(self) | sites | {"cpu_seconds": time.process_time()}
+        return vars(self) | sites
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Tally":

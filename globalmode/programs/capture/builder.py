@@ -26,11 +26,15 @@ from globalmode.programs.capture.tracer import qualified
 from globalmode.programs.graph import Graph, Node, Ref, Refused, Settings, Value, Work
 from globalmode.sbp import Sbp
 from globalmode.tensor.global_tensor import GlobalTensor
-from globalmode.tensor.metadata import is_foreign, memory_id, spec_of
+from globalmode.tensor.metadata import is_foreign, is_stored, memory_id, spec_of
 from globalmode.tensor.sharding import Sharding
 from globalmode.tensor.spec import can_be_global
 
 _READS = words("item tolist __bool__ __int__ __float__ __index__ equal allclose is_nonzero")
+_AUTOCAST = words(
+    """linear matmul rmatmul mm bmm addmm baddbmm conv1d conv2d conv3d conv_transpose1d conv_transpose2d
+    conv_transpose3d"""
+)
 
 
 class Builder:
@@ -66,6 +70,8 @@ class Builder:
         return torch.Size([self.algebra.record(nodes.size, (Ref(index), d), n) for d, n in enumerate(shape)])
 
     def add_split(self, whole: Tensor, samples: int | None, result: GlobalTensor) -> None:
+        if is_stored(whole):  # It is cut anew, which sends.
+            return self.add_copy(whole, result)
         source = self._index(whole)
         index = self._add(result, base=source)
         self.graph.nodes.append(Node(nodes.split, (Ref(source), samples), {}, [index], Settings.now()))
@@ -121,6 +127,7 @@ class Builder:
             has_data_shape=has_data_shape,
             read=repr(result) if name in _READS else nodes.UNREAD,
             work=work if local else None,
+            gathers=self._gathers(call) if local else (),
             source=caller(),
         )
         for tensor, index in zip(written, node.writes):
@@ -159,7 +166,17 @@ class Builder:
             return None
         if any(isinstance(tensor, GlobalTensor) for tensor in tensors) and (seen.draws or not call.results):
             return None
-        return locality.on_pieces(call, self.graph.is_dynamic)
+        on_pieces = locality.with_whole_weights if any(map(is_stored, tensors)) else locality.on_pieces
+        return on_pieces(call, self.graph.is_dynamic)
+
+    def _gathers(self, call: Made) -> tuple[tuple[int, torch.dtype], ...]:
+        """Slices are cast as autocast would cast the whole, so that less travels and no cast is saved."""
+        weights = list(filter(is_stored, operands(call.args, call.kwargs)))
+        if not weights:
+            return ()
+        low = dict(_torch.autocast_dtypes()).get(weights[0].device.type)
+        is_cast = call.traits.bare_name in _AUTOCAST and call.results[0].dtype is low
+        return tuple({self._index(w): low if low and is_cast else w.dtype for w in weights}.items())
 
     def _operand(self, tensor: Tensor, sliced_as: Sharding | None) -> Ref:
         whole = Ref(self._index(tensor))

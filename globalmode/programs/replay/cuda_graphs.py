@@ -36,7 +36,7 @@ def qualifies(graph: Graph, plan: Plan) -> bool:
     given, roots = {*graph.inputs, *graph.state}, list(map(graph.root, graph.outputs))
     if graph.is_dynamic or plan.by_engine or plan.commit_at < len(plan.nodes):
         return False
-    if any(node.read != UNREAD or node.draws or node.has_data_shape for node in plan.nodes):
+    if any(node.read != UNREAD or node.draws or node.has_data_shape or node.gathers for node in plan.nodes):
         return False
     made = [graph.tensor(index) for node in plan.nodes for index in node.results]
     ends = [graph.tensor(index) for index in graph.inputs + graph.outputs]

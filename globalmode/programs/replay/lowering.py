@@ -1,7 +1,8 @@
 """From a graph on whole shapes to one Python function on this rank's pieces.
 
 In the function, `v3` is this rank's piece of value 3, and `g3` is the tensor as the engine and the caller
-know it. Each form is made when a line first needs it.
+know it. Each form is made when a line first needs it. A sharded weight has no piece, and is `w3` within a
+call that gathers it.
 """
 
 import math
@@ -25,6 +26,7 @@ from globalmode.programs import graph as nodes
 from globalmode.programs.graph import UNREAD, Graph, Node, Ref, Settings
 from globalmode.programs.replay.pieces import Miss, Pattern, counted, enter, joined, leave, piece, share_of
 from globalmode.programs.replay.plan import Plan
+from globalmode.programs.replay.sharded import with_whole
 from globalmode.tensor import strides
 from globalmode.tensor.sharding import Sharding, all_ranks
 from globalmode.tensor.spec import make_spec
@@ -36,7 +38,7 @@ _VARIABLE = re.compile(r"\b[vg]\d+\b")
 _HELPERS = {
     function.__name__: function
     for function in (Miss, piece, joined, enter, leave, share_of, counted, operands, locality.copied)
-}
+} | {"with_whole": with_whole}
 
 
 class WorkSite(NamedTuple):
@@ -141,6 +143,8 @@ class _Lowering:
             return self.pieces[index]
         if not self._has_two_forms(index):
             return self.wholes[index]
+        if self.graph.tensor(index).is_stored:
+            return f"w{index}"
         if self.plan.placement is None:
             self.lines.append(f"v{index} = piece({self.wholes[index]}, {self.constant(self.pattern(index))})")
             self.pieces[index] = f"v{index}"
@@ -171,7 +175,7 @@ class _Lowering:
 
     def _weight_groups(self) -> dict[int, list[int]]:
         local = [node for at, node in enumerate(self.plan.nodes) if at not in self.plan.by_engine]
-        weights = set(self.graph.state) - self.plan.written
+        weights = {i for i in self.graph.state if not self.graph.tensor(i).is_stored} - self.plan.written
         used = dict.fromkeys(i for node in local if node.settings for i in node.operands if i in weights)
         groups, group, size = {}, list[int](), 0
         for index in filter(self._has_gradient, used):
@@ -256,6 +260,8 @@ class _Lowering:
             self.settings = node.settings
             self.lines.append(f"run.switch({self.constant(node.settings)})")
         expression = self._on_engine(node) if by_engine else self._on_pieces(node)
+        if node.gathers and not by_engine:
+            expression = self._gathering(node, expression)
         targets = [f"{'g' if by_engine else 'v'}{index}" for index in node.results]
         if node.read != UNREAD:
             line = f"if repr({expression}) != {self.constant(node.read)}: raise Miss"
@@ -333,6 +339,20 @@ class _Lowering:
                 return f"copied({expression}, {source})"
         return expression
 
+    def _gathering(self, node: Node, expression: str) -> str:
+        patterns = []
+        for index, dtype in node.gathers:
+            spec = self.pattern(index).example
+            whole = Sharding(Layout.whole(spec.layout.placement, spec.shape))
+            patterns.append(Pattern(make_spec(whole, dtype, spec.stride)))
+        names, weights = (
+            ", ".join(name(index) for index, _ in node.gathers) for name in (self.piece, self.whole)
+        )
+        has_gradients = self.plan.placement is not None
+        return (
+            f"with_whole(lambda {names}: {expression}, {self.constant(patterns)}, {has_gradients}, {weights})"
+        )
+
     def _split(self, node: Node) -> str:
         whole, samples, result = self.piece(node.operands[0]), node.args[1], node.results[0]
         value, expression = self.graph.tensor(result), whole
@@ -376,7 +396,8 @@ class _Lowering:
             is_attention = node.func is F.scaled_dot_product_attention
             if is_attention or node.func in flops.PRODUCTS:
                 operand, dim = (node.operands[1], -2) if is_attention else (node.operands[0], -1)
-                scale += f" * {self.piece(operand)}.shape[{dim}]"
+                name = self.whole if self.graph.tensor(operand).is_stored else self.piece
+                scale += f" * {name(operand)}.shape[{dim}]"
                 recorded *= self.graph.tensor(operand).shape[dim]
             term = self._once(f"{scale} * {work.flops} // {recorded}")
         self.work.setdefault(site, []).append(term)

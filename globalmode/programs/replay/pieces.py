@@ -138,10 +138,10 @@ def _pass_on(grads: list[Any], leaves: Sequence[Any], patterns: Sequence[Pattern
         accumulator.add([leaves[position] for position in taken], [grads[position] for position in taken])
     for position in taken:
         grads[position] = None
-    return list(map(_whole_gradient, grads, patterns))
+    return list(map(whole_gradient, grads, patterns))
 
 
-def _whole_gradient(own: Tensor | None, pattern: Pattern) -> Tensor | None:
+def whole_gradient(own: Tensor | None, pattern: Pattern) -> Tensor | None:
     if own is None:
         return None
     dual = pattern.of_gradient

@@ -68,7 +68,9 @@ def make_plan(graph: Graph) -> Plan:
     }
     by_engine = _with_shared_memory(graph, steps, by_engine, last_write, has_gradients)
     joined = {index for at in by_engine for index in steps[at].operands} | set(graph.outputs)
-    alone = next((at for at, node in enumerate(steps) if at in by_engine or node.draws), len(steps))
+    alone = next(
+        (at for at, node in enumerate(steps) if at in by_engine or node.draws or node.gathers), len(steps)
+    )
     checks = [at for at, node in enumerate(steps[: min(alone, commit_at)]) if node.checks_values]
     return Plan(
         steps,
