@@ -10,7 +10,9 @@ see `on_devices` in `tests/devices`. For what only `torch.cuda` has, see `tests/
 
 import contextlib
 import functools
+import math
 import warnings
+import weakref
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -66,6 +68,30 @@ def watch():
         _watchers.remove(activity)
 
 
+@dataclass
+class Memory:
+    """What has been allocated within `capped`."""
+
+    limit: float
+    peak: int = 0
+    storages: list = field(default_factory=list)
+
+    @property
+    def allocated(self):
+        self.storages = [(held, size) for held, size in self.storages if held() is not None]
+        return sum(size for _, size in self.storages)
+
+
+@contextlib.contextmanager
+def capped(limit=math.inf):
+    """Count the device's memory, and run out of it at `limit` bytes."""
+    torch.sim.memory = Memory(limit)
+    try:
+        yield torch.sim.memory
+    finally:
+        torch.sim.memory = None
+
+
 @contextlib.contextmanager
 def capture():
     """As during the capture of a CUDA graph: the stream says so, and waiting for it is an error."""
@@ -113,6 +139,10 @@ class Backend:
     def __init__(self):
         self.generator = torch.Generator()
         self.capturing = False
+        self.memory = None
+
+    def mem_get_info(self):
+        return self.memory.limit - self.memory.allocated, self.memory.limit
 
     def is_available(self):
         return True
@@ -228,6 +258,11 @@ def _storage(memory):
         memory.data_ptr(), torch.device(TYPE, 0), memory.nbytes()
     )
     storage.memory = memory
+    if (counted := torch.sim.memory) is not None:
+        if (allocated := counted.allocated + memory.nbytes()) > counted.limit:
+            raise torch.OutOfMemoryError(f"{TYPE} out of memory")
+        counted.peak = max(counted.peak, allocated)
+        counted.storages.append((weakref.ref(storage), memory.nbytes()))
     return storage
 
 

@@ -92,7 +92,7 @@ def apply(op: Op, block: Block, tensor: Tensor, *rest: Any) -> Tensor:
         home = block.placement
     there = [t for t in spread if t.placement.same_ranks(home)]
     is_alone_there = len(home.flat) == 1 and any(t is tensor for t in there)
-    if is_alone_there or not all(t.global_layout.is_broadcast for t in there):
+    if is_alone_there or not all(map(auto.is_whole, there)):
         return tensor
     return redistribute.borrowed(
         tensor, auto.between_samples(home, tensor.device.type, tuple(tensor.shape), dim, samples)

@@ -104,7 +104,7 @@ def _is_weight(tensor: Tensor) -> bool:
     return isinstance(tensor, torch.nn.Parameter) or isinstance(_torch.base(tensor), torch.nn.Parameter)
 
 
-def _is_whole(tensor: GlobalTensor) -> bool:
+def is_whole(tensor: GlobalTensor) -> bool:
     """Whether heavy work gets all of it on each rank."""
     return tensor.global_layout.is_broadcast or is_stored(tensor)
 
@@ -133,7 +133,7 @@ def _reshape(block: Block, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     source = args[0] if args else None
     if isinstance(source, GlobalTensor):
         result = call(func, args, kwargs)
-        if not _is_whole(source):
+        if not is_whole(source):
             return result
     else:
         result = func(*args, **kwargs)
@@ -216,7 +216,7 @@ def split_batch(
     """Split heavy work unless it is split already. Gives each operand, its samples, and what replaces it."""
     tensors = operands(args, kwargs)
     spread = [tensor for tensor in tensors if isinstance(tensor, GlobalTensor)]
-    if not all(map(_is_whole, spread)) or not _may_choose(block, func):
+    if not all(map(is_whole, spread)) or not _may_choose(block, func):
         return []
     home = spread[0].placement if spread else block.placement
     assert home is not None

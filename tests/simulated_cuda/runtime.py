@@ -117,6 +117,7 @@ def install(library, gpus):
         ),
         memory_allocated=memory_allocated,
         memory_reserved=memory_allocated,
+        max_memory_allocated=lambda device=None: machine.peak_bytes,
         mem_get_info=lambda device=None: (
             machine.memory_limit - memory_allocated(device),
             machine.memory_limit,
