@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from globalmode import _torch
 from globalmode._torch import storages, swapping
 from globalmode.comm import startup, world
+from globalmode.comm.source_lines import caller
 from globalmode.convert import aliases
 from globalmode.convert.contents import Item, collect
 from globalmode.convert.survey import Target
@@ -85,10 +86,11 @@ def _held_elsewhere(leaves: list[Item], chosen: set[int]) -> set[int]:
     ]
     names = {name for found in commands.exchange(own) for name in found}
     if names:
-        warnings.warn(
+        warnings.warn_explicit(
             f"--shard-weights leaves {min(names).removeprefix('value.')}"
             f"{f' and {len(names) - 1} more' * (len(names) > 1)} whole, since another tensor shares the "
             "memory, as one from an earlier state_dict() does. Delete or clone that tensor first.",
-            stacklevel=2,
+            UserWarning,
+            *caller(),
         )
     return {id(item) for item in plain if item.names[0] in names}

@@ -10,6 +10,9 @@ from globalmode import _torch
 from globalmode._torch import frames
 from globalmode.comm import world
 from globalmode.mode import sharding
+from globalmode.tensor.global_tensor import GlobalTensor
+from globalmode.tensor.metadata import is_stored
+from globalmode.tensor.spec import can_be_global
 
 _ENOUGH_TO_MATTER = 0.1  # of the device's memory
 _IN_TRAINING = 4  # a weight, its gradient and Adam's two moments
@@ -29,9 +32,12 @@ def advise(error: BaseException) -> None:
 
 def _weights_matter(error: BaseException) -> bool:
     with _torch.no_torch_function():
-        whole = [each for each in gc.get_objects() if type(each) is nn.Parameter]
-        whole = [weight for weight in whole if weight.layout == torch.strided and not weight.is_meta]
-        if whole and _is_moving_module(error):
+        tensors = [each for each in gc.get_objects() if type(each) in (nn.Parameter, GlobalTensor)]
+        weights = [each for each in tensors if isinstance(each, nn.Parameter) and can_be_global(each)]
+        whole = [weight for weight in weights if not is_stored(weight)]
+        if 2 * sum(weight.nbytes for weight in whole) <= sum(weight.nbytes for weight in weights):
+            return False
+        if _is_moving_module(error):
             return True
         whole = [weight for weight in whole if not weight.is_cpu]
         held = sum(weight.nbytes * (1 if weight.grad is None else _IN_TRAINING) for weight in whole)

@@ -82,6 +82,27 @@ def check_programs(device):
     assert len(log.replays) == 6 and log.split_fraction > 0.9
 
 
+def check_sharded_weights(device):
+    """Gathered ahead and reduce-scattered, op by op and in a program."""
+
+    def steps(shard):
+        torch.manual_seed(0)
+        net = nn.Sequential(*(nn.Linear(8, 8, bias=False) for _ in range(50)))
+        for layer in net:
+            nn.init.orthogonal_(layer.weight)
+        optimizer = torch.optim.SGD(shard(net).to(device).parameters(), lr=1e-3)
+        for _ in range(WARM + 1):
+            optimizer.zero_grad()
+            net(torch.randn(5, 8).to(device))[:, 0].square().mean().backward()
+            optimizer.step()
+        return [tensor.cpu() for weight in net.parameters() for tensor in (weight, weight.grad)]
+
+    expected = steps(lambda net: net)
+    with global_mode(), gm.trace() as log:
+        torch.testing.assert_close(gm.gather(steps(gm.shard_weights)), expected, atol=1e-4, rtol=1e-3)
+    assert log.replays and any("ahead" in collective.detail for collective in log.collectives)
+
+
 def check_cuda_graphs(device):
     gc.collect()  # A fused model that is collected later would put back the code that a guard has seen.
     model, args = models.built(models.unet, 4, device=device)
@@ -126,6 +147,7 @@ def check_default_group(device):
 
 
 CHECKS = [check_boxing, check_draws, check_training, check_programs, check_fused_pipeline, check_large_moves]
+CHECKS += [check_sharded_weights]
 ALL_CHECKS = {check.__name__: check for check in (*CHECKS, check_cuda_graphs, check_default_group)}
 
 if __name__ == "__main__":

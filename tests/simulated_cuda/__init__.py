@@ -41,12 +41,12 @@ def install(library, gpus):
         nccl.install()
 
 
-def environment(gpus):
+def environment(gpus, memory_limit=80 << 30):
     """Variables that give every Python process of a command this many GPUs."""
     path = [str(HERE / "site"), str(HERE.parents[1]), os.environ.get("PYTHONPATH")]
     return {
         "PYTHONPATH": os.pathsep.join(filter(None, path)),
-        "SIMULATED_CUDA": f"{gpus} {guard_library()}",
+        "SIMULATED_CUDA": f"{gpus} {memory_limit} {guard_library()}",
         "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(gpus))),
         "HF_HUB_OFFLINE": "1",  # transformers fetches kernels for a model that is on a GPU.
     }

@@ -133,7 +133,8 @@ def _sketch(tensor: torch.Tensor, is_weight: bool) -> torch.Tensor:
     if tensor.dtype == torch.float32 and not is_weight:
         relative = _TF32_TOLERANCE
     dtype = torch.float32 if tensor.is_floating_point() and tensor.itemsize <= 4 else torch.float64
-    weights = _weights(tensor.device, dtype, _stream_of(tensor))
+    length = next((length for length in (1 << 10, 1 << 14) if tensor.numel() <= length), _PERIOD)
+    weights = _weights(tensor.device, dtype, _stream_of(tensor), length)
     norms, parts = [], []
     for chunk in tensor.reshape(-1).split(_CHUNK):
         values = chunk.to(dtype, copy=True)
@@ -157,8 +158,10 @@ def _folded(values: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
     return values
 
 
-@lru_cache(maxsize=8)
-def _weights(device: torch.device, dtype: torch.dtype, stream: torch.cuda.Stream | None) -> torch.Tensor:
+@lru_cache(maxsize=24)
+def _weights(
+    device: torch.device, dtype: torch.dtype, stream: torch.cuda.Stream | None, length: int
+) -> torch.Tensor:
     """Two rows of numbers in [-1, 1] that look random, made without a generator, for use on that stream."""
-    position = torch.arange(1, _PERIOD + 1, dtype=torch.float64, device=device)
+    position = torch.arange(1, length + 1, dtype=torch.float64, device=device)
     return torch.stack([position.square().sin(), position.square().cos()]).to(dtype)
