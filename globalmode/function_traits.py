@@ -127,3 +127,5 @@ def _is_functional_op(func: Any) -> bool:
 
 
 BACKWARD = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+FUSED_STEPS = ("_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_")
+UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"

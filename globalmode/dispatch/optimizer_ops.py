@@ -19,6 +19,7 @@ from globalmode.arguments import Args, Kwargs
 from globalmode.dispatch import redistribute
 from globalmode.dispatch.placed_weights import saves_memory
 from globalmode.engine import commands
+from globalmode.function_traits import FUSED_STEPS, UNSCALE
 from globalmode.layouts import Placement
 from globalmode.tensor.global_tensor import GlobalTensor
 from globalmode.tensor.metadata import spec_of
@@ -50,8 +51,8 @@ def _unscale(func: Any, args: Args, kwargs: Kwargs) -> None:
 
 
 HANDLERS: dict[str, Callable[[Any, Args, Kwargs], None]] = {
-    **dict.fromkeys(["_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_"], _step),
-    "_amp_foreach_non_finite_check_and_unscale_": _unscale,
+    **dict.fromkeys(FUSED_STEPS, _step),
+    UNSCALE: _unscale,
 }
 
 

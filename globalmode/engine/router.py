@@ -12,10 +12,11 @@ from globalmode.arguments import Args, Kwargs, name_of, operands, substituted
 from globalmode.comm import tracing
 from globalmode.engine import op_log, placements, sharded_weights
 from globalmode.engine.decompositions import DECOMPOSITIONS
-from globalmode.engine.ops import concat, draws, factories, search, views
+from globalmode.engine.ops import concat, draws, factories, optimizers, search, views
 from globalmode.engine.ops.by_rule import compute
 from globalmode.engine.ops.fallback import pack_sequence, run_whole
 from globalmode.engine.propagation.decisions import decide
+from globalmode.function_traits import FUSED_STEPS, UNSCALE
 from globalmode.rules.table import has_rule
 from globalmode.tensor.global_tensor import GlobalTensor
 from globalmode.tensor.pieces import whole_of
@@ -68,6 +69,8 @@ _BY_NAME: dict[str, Handler] = {
     "set_data": views.set_data,
     "_to_copy": factories.to_copy,
     "eq": search.equal_to,
+    **dict.fromkeys(FUSED_STEPS, optimizers.fused_step),
+    UNSCALE: optimizers.unscale,
     "cat": concat.cat,
     "repeat": concat.repeat,
     "_pack_padded_sequence": pack_sequence,

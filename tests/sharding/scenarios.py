@@ -89,6 +89,8 @@ def _with_optimizer(name, **options):
 
 for _options in {}, {"foreach": True}, {"fused": True}:
     _with_optimizer("AdamW", eps=1e-3, **_options)
+_with_optimizer("SGD", momentum=0.9, fused=True)
+_with_optimizer("Adagrad", eps=1e-2, fused=True)
 _with_optimizer("Adafactor")
 _with_optimizer("RMSprop", eps=1e-1, centered=True)
 
@@ -110,6 +112,24 @@ def clipping(shard):
         return nn.utils.clip_grad_norm_(model.parameters(), 0.5)
 
     return train(model, before_step=clip)
+
+
+@scenario
+def scaling(shard):
+    """One element of one rank's slice overflows, and no rank may take that step."""
+    results = []
+    for fused in False, True:
+        model, scaler = shard(Language()), torch.amp.GradScaler("cpu", 4.0)
+        optimizer = torch.optim.AdamW(model.parameters(), eps=1e-3, fused=fused)
+        for step in range(3):
+            optimizer.zero_grad()
+            scaler.scale(loss_of(model)).backward()
+            if step == 1:
+                model.blocks[0].up.weight.grad[-1, -1] = torch.inf
+            scaler.step(optimizer)
+            scaler.update()
+        results += [scaler.get_scale(), dict(model.state_dict())]
+    return results
 
 
 @scenario
