@@ -9,7 +9,7 @@ from traceback import FrameSummary, StackSummary, TracebackException
 from globalmode.errors import GlobalModeError
 from globalmode.paths import PACKAGE
 
-_COMMAND = os.path.join(PACKAGE, "cli", "__init__.py")
+COMMAND = os.path.join(PACKAGE, "cli", "__init__.py")
 _OVERRIDES = os.path.join(os.sep, "torch", "overrides.py")
 # What Python and torch put between the user's code and ours.
 _GLUE = re.compile(r"<program>|<frozen (runpy|importlib)|/runpy\.py$|/torch/(overrides|_ops|_compile)\.py$")
@@ -46,7 +46,7 @@ def _ordinary(frames: Sequence[FrameSummary]) -> StackSummary:
             from globalmode._torch.frames import without_interception  # The command line needs no torch.
 
             kept[-1] = without_interception(kept[-1])
-        if frame.filename == _COMMAND:  # Before it comes the program that pip has made.
+        if frame.filename == COMMAND:  # Before it comes the program that pip has made.
             kept.clear()
         if not frame.filename.startswith(PACKAGE) and not _GLUE.search(frame.filename):
             kept.append(frame)

@@ -30,7 +30,7 @@ from globalmode.tensor.pieces import piece_of
 from globalmode.tensor.sharding import Sharding
 
 _WAY_OUT = (
-    "Plain tensors, such as a model's weights, are unharmed and can still be saved. "
+    "Plain tensors, such as weights that are not sharded, are unharmed and can still be saved. "
     "gm.start() starts new followers."
 )
 _MEMO = "the followers' memo"

@@ -15,7 +15,9 @@ import torch
 
 import globalmode as gm
 from globalmode import _torch
+from globalmode.engine import commands
 from globalmode.script import project
+from globalmode.tensor.metadata import is_stored
 
 _ATOMS = frozenset({int, float, bool, str, bytes, complex, type(None)})
 _OPAQUE = (type, types.ModuleType, torch.Tensor, np.generic)
@@ -63,7 +65,10 @@ class _Walk:
     def _replace(self, value: Any) -> Any:
         kind = type(value)  # Unlike isinstance, this does not wake lazy proxies.
         if issubclass(kind, gm.GlobalTensor):
-            plain = gm.gather(value.detach())
+            # All of a sharded model may not fit the device.
+            plain = (
+                commands.read(value, commands.Access.SAVED) if is_stored(value) else gm.gather(value.detach())
+            )
             if isinstance(value, torch.nn.Parameter):
                 return torch.nn.Parameter(plain, value.requires_grad)
             return plain.requires_grad_(value.requires_grad)

@@ -32,7 +32,7 @@ from globalmode.layouts import Layout
 from globalmode.tensor.global_tensor import GlobalTensor
 from globalmode.tensor.sharding import Sharding
 from globalmode.tensor.spec import TensorSpec, describe, make_spec
-from globalmode.tensor.storage import GlobalStorage
+from globalmode.tensor.storage import Gathers, GlobalStorage
 from globalmode.tensor.view_geometry import locate
 from globalmode.tensor.wrapping import owned, wrap, wrap_whole
 
@@ -116,66 +116,77 @@ class _Order:
         """The whole of the storage's memory."""
         if self._restarts != agreement.restarts():
             self.forget()
+        record, version, has_escaped = self._identify(storage, dtype)
         device_type = storage.spec.device.type
-        wire, use = transport.carries(device_type, device_type), self._note(storage, dtype)
+        use = _Use(record.number, dtype, device_type, _torch.in_backward()) if record.number else None
+        wire = transport.carries(device_type, device_type)
+        if use is not None:
+            self._learn(use)
         if use is not None and self._ahead:
             first = self._ahead[0]
-            if (first.use, first.version) == (use, storage.version):
-                del self._ahead[0]
-                is_told = not world.is_led or storage.has_escaped
-                if not (is_told or first.opens_group) or self._meet(storage, None, first.opens_group, wire):
-                    return first.gather.result()
-                first.gather.wait()
+            if (first.use, first.version) == (use, version):
+                is_settled = world.is_led and not (has_escaped or first.opens_group)
+                if is_settled or self._meet(storage.spec, has_escaped, None, first.opens_group, wire):
+                    return self._ahead.pop(0).gather.result()
             self._drop()
         try:
             own = _gather(storage, dtype, wire)
         except Exception as error:
             agreement.raise_everywhere(error)
-        self._meet(storage, own, use is not None, wire)
+        self._meet(storage.spec, has_escaped, own, use is not None, wire)
         return own.result()
 
-    def _note(self, storage: GlobalStorage, dtype: torch.dtype) -> _Use | None:
-        """None unless the storage recurs. What a pass computes from weights is new in the next."""
-        is_backward = _torch.in_backward()
-        restarts, number = storage.gathers
-        if restarts != self._restarts or (number > 0 and number not in self._weights):
-            if not is_backward:
-                storage.gathers = self._restarts, 0
-            return None
-        if not number:
-            if is_backward:
-                return None
-            self._count = number = self._count + 1
-            storage.gathers, self._group_bytes = (restarts, number), None
-            self._weights[number] = ref(storage)
-        use, previous = _Use(number, dtype, storage.spec.device.type, is_backward), self._last[1]
-        if previous is not None and previous.is_backward and not is_backward:
+    def _identify(self, storage: GlobalStorage, dtype: torch.dtype) -> tuple[Gathers, int, bool]:
+        """The weight that the storage counts as, with the version and the `has_escaped` of its values.
+
+        It gets a number when it recurs. What a pass computes from weights is new in the next, and gets none.
+        """
+        own = self._counted(_record_of(storage))
+        if own.number or own.cast_of is None or storage.version or dtype is not storage.spec.dtype:
+            return own, storage.version, storage.has_escaped
+        source, version, had_escaped = own.cast_of
+        return self._counted(source), version, had_escaped or storage.has_escaped
+
+    def _counted(self, record: Gathers) -> Gathers:
+        is_forward = not _torch.in_backward()
+        if record.restarts != self._restarts:
+            record.restarts, record.number = self._restarts if is_forward else -1, 0
+        elif is_forward and not record.number:
+            self._count = record.number = self._count + 1
+            self._weights[record.number], self._group_bytes = record.storage, None
+        return record
+
+    def _learn(self, use: _Use) -> None:
+        previous = self._last[1]
+        if previous is not None and previous.is_backward and not use.is_backward:
             self._last = None, None  # An optimizer's step is likely to lie between the two.
         elif self._next.get(self._last) != use:
             self._next.keep(self._last, use)
         self._last = self._last[1], use
-        return use
 
     def _meet(
-        self, storage: GlobalStorage, own: background.AllGather | None, looks_ahead: bool, wire: str
+        self,
+        base: TensorSpec,
+        has_escaped: bool,
+        own: background.AllGather | None,
+        looks_ahead: bool,
+        wire: str,
     ) -> bool:
-        """Start `own`, and perhaps the next group. False if any rank's user holds a piece of the storage."""
-        group = self._prepare(storage.spec.device.type, wire) if looks_ahead else []
-        said = bytes([storage.has_escaped, len(group)])
-        detail = describe(storage.spec.dtype, [storage.spec.shape.numel()])
+        """Start `own`, and perhaps the next group. False if the weight has escaped on any rank."""
+        group = self._prepare(base.device.type, wire) if looks_ahead else []
+        said, detail = bytes([has_escaped, len(group)]), describe(base.dtype, [base.shape.numel()])
         answers = [said, *agreement.share(world.link(), f"all_gather of {detail}", said).values()]
-        has_escaped = any(answer[0] for answer in answers)
         if own is not None:
             background.start("all_gather", f"{detail} of a sharded weight", [own], wire)
         if group := group[: min(answer[1] for answer in answers)]:
             background.start("all_gather", "sharded weights, ahead of use", [a.gather for a in group], wire)
             self._ahead += group
-        return not has_escaped
+        return not any(answer[0] for answer in answers)
 
     def _prepare(self, device_type: str, wire: str) -> list[_Ahead]:
         """As many of the expected weights as this rank can take. Each rank expects the same ones."""
         last, group = self._last, list[_Ahead]()
-        for ahead in self._ahead:
+        for ahead in self._ahead[1:]:  # The first, if there is one, is in use.
             last = last[1], ahead.use
         if last not in self._next:
             return group
@@ -206,6 +217,20 @@ class _Order:
         while self._ahead:
             with suppress(GlobalModeError):  # The next collective says so again, if there is one.
                 self._ahead.pop().gather.wait()
+
+
+def note_cast(weight: GlobalTensor, cast: GlobalTensor) -> None:
+    """Autocast casts a weight's slices anew in each pass. Gathering the cast is to count as gathering it."""
+    source = weight._shard.shared_storage()
+    if weight._shard.spec is source.spec and cast._shard.spec.stride == source.spec.stride:
+        known = _record_of(source), source.version, source.has_escaped
+        _record_of(cast._shard.shared_storage()).cast_of = known
+
+
+def _record_of(storage: GlobalStorage) -> Gathers:
+    if storage.gathers is None:
+        storage.gathers = Gathers(ref(storage))
+    return storage.gathers
 
 
 def _gather(storage: GlobalStorage, dtype: torch.dtype, wire: str) -> background.AllGather:

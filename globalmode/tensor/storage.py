@@ -46,6 +46,16 @@ class KeptCopy:
             table.was_read = True
 
 
+@dataclass(eq=False)
+class Gathers:
+    """How often a sharded weight has been gathered. See `gathering`."""
+
+    storage: "ref[GlobalStorage]"
+    restarts: int = -1  # of the ranks, when it was first gathered
+    number: int = 0  # it gets one when it recurs
+    cast_of: "tuple[Gathers, int, bool] | None" = None  # with that storage's `version` and `has_escaped` then
+
+
 class GlobalStorage:
     """The memory behind a base and all its views. `piece` and `spec` are the base's.
 
@@ -95,7 +105,7 @@ class GlobalStorage:
         self.members: list[ref[Member]] = []
         self.prune_at = 64
         self.version = 0
-        self.gathers = -1, 0  # what `gathering` knows it by
+        self.gathers: Gathers | None = None
         self.has_escaped = self.is_piece_exposed = self.keeps_no_copy = False
         self.kept: KeptCopy | None = None
         self.mirror: torch.Tensor | None = None

@@ -42,6 +42,14 @@ def test_idle_ranks_are_named_though_nearly_all_was_split():
     assert "54% at best 25%done by the busiest rank" in text and "Ranks 2, 3 were idle" in text
 
 
+def test_a_followers_count_of_rehearsals_does_not_hide_the_leaders_own_work():
+    line = SourceLine("a.py", 1)
+    leader, follower = sharing(3, 3)
+    leader.add(Work(2, 2, False, line))
+    follower.add(Work(6, 3, True, line))
+    assert "75% of the arithmetic split" in summarize([leader, follower])
+
+
 def test_uneven_work_is_pointed_out_only_where_it_is_costly():
     assert "Rank 0 did 1.6 times an even share" in summarize(sharing(2, 1, 1, 1))
     assert summarize(sharing(2, 1)).endswith("did 66% of the arithmetic.")

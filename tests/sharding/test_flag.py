@@ -15,7 +15,7 @@ PIPELINE = """
     pipe = DDIMPipeline.from_pretrained("model")
     pipe.set_progress_bar_config(disable=True)
     pipe.to("cuda")
-    images = pipe(4, torch.Generator().manual_seed(0), num_inference_steps=2, output_type="np").images
+    images = pipe(4, torch.Generator().manual_seed(0), num_inference_steps=5, output_type="np").images
     torch.save(torch.from_numpy(images), "images.pt")
     pipe.save_pretrained("saved")
 """
@@ -29,7 +29,7 @@ def test_a_pipeline_three_times_the_size_of_a_gpu(tmp_path):
     unet = UNet2DModel(4, block_out_channels=(64, 64), layers_per_block=4, **blocks)
     pipe = DDIMPipeline(unet, DDIMScheduler(clip_sample=False))
     pipe.save_pretrained(tmp_path / "model")
-    expected = pipe(4, torch.Generator().manual_seed(0), num_inference_steps=2, output_type="np").images
+    expected = pipe(4, torch.Generator().manual_seed(0), num_inference_steps=5, output_type="np").images
     cap = sum(p.nbytes for p in unet.parameters()) // 3
     write(tmp_path / "script.py", PIPELINE)
     machine = simulated_cuda.environment(gpus=4, memory_limit=cap)

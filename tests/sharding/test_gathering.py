@@ -1,6 +1,7 @@
 """What each rank stores, when weights travel, and what a weight that was gathered ahead assumes."""
 
 import copy
+import functools
 import gc
 from collections import Counter
 
@@ -62,12 +63,13 @@ def test_small_weights_and_buffers_stay_plain():
     assert [name for name, t in model.state_dict().items() if not is_plain(t)] == ["0.weight"]
 
 
-def check_traffic(replays):
+def check_traffic(replays, dtype=torch.float32):
     model, ranks = gm.shard_weights(stack()), gm.world_size()
     once = LAYERS * 6 * 6 * 4 * (ranks - 1) // ranks
 
     def loss(model):
-        return model(torch.randn(6, 6, requires_grad=True)).square().mean()
+        with torch.autocast("cpu", torch.bfloat16, enabled=dtype is torch.bfloat16):
+            return model(torch.randn(6, 6, requires_grad=True)).square().mean()
 
     with gm.global_mode(data_parallel=replays):
         train(model, loss=loss, steps=4)
@@ -75,7 +77,8 @@ def check_traffic(replays):
             train(model, loss=loss, steps=1)
     sent = traffic(log)
     assert bool(log.replays) == replays and log.split_fraction == 1
-    assert sent["reduce_scatter"] == once
+    assert sent["reduce_scatter"] in (once, once * dtype.itemsize // 4)
+    once = once * dtype.itemsize // 4
     assert sent["ahead"] + sent["all_gather"] == 2 * once  # The backward pass has kept none.
     assert sent["all_gather"] <= 0.03 * once
 
@@ -90,6 +93,35 @@ def test_weights_are_gathered_ahead_in_both_passes(replays):
 @pytest.mark.parametrize("replays", [False, True])
 def test_weights_are_gathered_ahead_under_a_leader(replays):
     check_traffic(replays)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("replays", [False, True])
+def test_autocasts_copies_travel_ahead_and_in_half_precision(replays):
+    check_traffic(replays, dtype=torch.bfloat16)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("changed", ["weight", "cast", "weight's piece"])
+def test_a_cast_counts_as_its_weight_only_while_both_are_unchanged(changed):
+    x = torch.randn(6, 6, dtype=torch.float64)
+
+    def run(model):
+        results = []
+        for step in range(6):
+            if step == 4 and changed == "weight's piece":
+                through_one_piece(model)
+            first, *casts = [layer.weight.double() for layer in model]
+            if step == 4 and changed != "weight's piece":
+                (first if changed == "cast" else model[0].weight).mul_(2)
+            results.append(functools.reduce(nn.functional.linear, [first, *casts], x))
+        return results
+
+    with torch.no_grad():
+        expected = run(stack())
+        with gm.global_mode(), gm.trace() as log:
+            same(run(gm.shard_weights(stack())), expected)
+    assert traffic(log)["ahead"]
 
 
 def through_one_piece(model):

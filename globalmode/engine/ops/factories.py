@@ -15,9 +15,10 @@ from globalmode.engine.ops.by_rule import compute
 from globalmode.layouts import Layout
 from globalmode.sbp import broadcast
 from globalmode.tensor import strides
+from globalmode.tensor.gathering import note_cast
 from globalmode.tensor.global_tensor import GlobalTensor
 from globalmode.tensor.half_terms import unrounded_terms, wrap_rounded
-from globalmode.tensor.metadata import spec_of
+from globalmode.tensor.metadata import is_stored, spec_of
 from globalmode.tensor.pieces import piece_of
 from globalmode.tensor.sharding import Sharding
 from globalmode.tensor.spec import TensorSpec, make_spec
@@ -85,7 +86,7 @@ def to_copy(op: Op, args: Args, kwargs: Kwargs) -> Any:
     """A copy to another type of device keeps the ranks and the sbp. Any index means this rank's device."""
     tensor, device = args[0], kwargs.get("device")
     if device is None:
-        return compute(op, args, kwargs)
+        return _on_same_device(op, tensor, kwargs)
     spec = spec_of(tensor)
     if device.type == "meta":
         op_log.mark(op)
@@ -93,7 +94,7 @@ def to_copy(op: Op, args: Args, kwargs: Kwargs) -> Any:
     rest = {name: value for name, value in kwargs.items() if name != "device"}
     device_type = world.device_type(device.type)
     if device_type == spec.device.type:
-        return compute(op, args, rest)
+        return _on_same_device(op, tensor, rest)
     op_log.mark(op)
     layout = spec.layout.on(device_type)
     moved = make_spec(
@@ -107,6 +108,13 @@ def to_copy(op: Op, args: Args, kwargs: Kwargs) -> Any:
         torch.preserve_format,
     )
     return result if is_done else compute(op, (result,), rest)
+
+
+def _on_same_device(op: Op, tensor: GlobalTensor, kwargs: Kwargs) -> Any:
+    result = compute(op, (tensor,), kwargs)
+    if is_stored(tensor) and is_stored(result):
+        note_cast(tensor, result)
+    return result
 
 
 def on_piece(op: Op, args: Args, kwargs: Kwargs) -> Any:

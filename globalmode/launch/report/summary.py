@@ -115,11 +115,9 @@ def _advice_on_balance(tallies: Sequence[Tally]) -> str:
 
 
 def split_fraction(tallies: Sequence[Tally]) -> float:
-    """By the rank that saw the most. Followers hear nothing of the work that their leader does alone."""
-    fullest = max(tallies, key=lambda tally: tally.flops)
-    if not fullest.flops:  # All that there was ran in `gm.map`, if anything did.
+    if not _total(tallies):  # All that there was ran in `gm.map`, if anything did.
         return float(sum(map(bool, tallies[0].items)) > 1)
-    return fullest.split_flops / (fullest.flops or 1)
+    return _witness(tallies).split_flops / _total(tallies)
 
 
 def busiest_share(tallies: Sequence[Tally]) -> float:
@@ -130,7 +128,12 @@ def busiest_share(tallies: Sequence[Tally]) -> float:
 
 
 def _total(tallies: Sequence[Tally]) -> int:
-    return max(tally.flops for tally in tallies)
+    return _witness(tallies).flops
+
+
+def _witness(tallies: Sequence[Tally]) -> Tally:
+    """The first rank with any work. Followers miss what their leader does alone, and count its rehearsals."""
+    return next((tally for tally in tallies if tally.flops), tallies[0])
 
 
 def _repeated(tallies: Sequence[Tally]) -> int:

@@ -11,6 +11,7 @@ from typing import Any
 
 from globalmode.comm.source_lines import SourceLine, is_machinery
 from globalmode.comm.tracing import Collective, Event, Mapped, Refusal, Replay, Work
+from globalmode.launch.tracebacks import COMMAND
 
 MOST_SITES = 2000
 """Of each kind. Generated code can make new lines for ever; those past the limit share one entry."""
@@ -133,7 +134,7 @@ def users_lines() -> list[SourceLine]:
     """The innermost lines on the stack that are in the user's own files."""
     lines: list[SourceLine] = []
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and len(lines) < _MOST_CALLERS:
+    while frame is not None and len(lines) < _MOST_CALLERS and frame.f_code.co_filename != COMMAND:
         if _is_users(frame.f_code.co_filename):
             lines.append(SourceLine(frame.f_code.co_filename, frame.f_lineno))
         frame = frame.f_back
