@@ -2,12 +2,12 @@
 
 import warnings
 from collections import Counter
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torch import Tensor, nn
 
 from globalmode import _torch
-from globalmode._torch import storages, swapping
+from globalmode._torch import swapping
 from globalmode.comm import startup, world
 from globalmode.comm.source_lines import caller
 from globalmode.convert import aliases
@@ -17,6 +17,7 @@ from globalmode.convert.whole_values import convert
 from globalmode.dispatch import GlobalTensor
 from globalmode.engine import commands
 from globalmode.layouts import naming
+from globalmode.tensor.metadata import count_users, memory_id
 
 T = TypeVar("T")
 
@@ -77,12 +78,11 @@ def _can_cut(weight: Tensor) -> bool:
 
 def _held_elsewhere(leaves: list[Item], chosen: set[int]) -> set[int]:
     """Such a tensor, as from an earlier `state_dict()`, would no longer follow the weight."""
-    plain = [item for item in leaves if item.kind == "plain"]
-    known: Counter[Any] = Counter(item.tensor.untyped_storage() for item in plain)
+    known = Counter(memory_id(item.tensor) for item in leaves)
     own = [
         item.names[0]
-        for item in plain
-        if id(item) in chosen and storages.count_tensors(item.tensor) > known[item.tensor.untyped_storage()]
+        for item in leaves
+        if id(item) in chosen and count_users(item.tensor) > known[memory_id(item.tensor)]
     ]
     names = {name for found in commands.exchange(own) for name in found}
     if names:
@@ -93,4 +93,4 @@ def _held_elsewhere(leaves: list[Item], chosen: set[int]) -> set[int]:
             UserWarning,
             *caller(),
         )
-    return {id(item) for item in plain if item.names[0] in names}
+    return {id(item) for item in leaves if item.names[0] in names}

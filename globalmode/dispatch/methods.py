@@ -16,7 +16,7 @@ from globalmode.engine import commands
 from globalmode.engine.commands import Access
 from globalmode.layouts import Placement
 from globalmode.tensor.global_tensor import GlobalTensor, attributes_of
-from globalmode.tensor.metadata import is_in_shared_memory
+from globalmode.tensor.metadata import is_in_shared_memory, is_stored
 
 if TYPE_CHECKING:
     _Self = GlobalTensor
@@ -82,7 +82,7 @@ class _Methods(_Self):
         return _on_memory(self, "numpy", force=force)
 
     def data_ptr(self) -> int:
-        if not self.global_layout.is_broadcast:  # as for a Triton kernel, which then runs on all rows
+        if not (self.global_layout.is_broadcast or is_stored(self)):  # A Triton kernel then runs on all rows.
             commands.report(fallback="Tensor.data_ptr")
         return int(_on_memory(self, "data_ptr"))
 

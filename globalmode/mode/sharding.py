@@ -10,19 +10,20 @@ import torch
 from torch import nn
 
 from globalmode import _torch
-from globalmode._torch import guards, storages
+from globalmode._torch import guards
 from globalmode.comm import startup, world
 from globalmode.convert.contents import Item, collect
 from globalmode.convert.sharded_weights import shard
 from globalmode.dispatch import patches
 from globalmode.mode.block import current_global_mode, is_in_block
+from globalmode.tensor.metadata import count_users, is_stored
 
 is_on = False
 
 _WORTH_CUTTING_ALONE = 64 << 10  # bytes, for a weight whose model is not yet known
 
-_seen: dict[int, tuple[int, object]] = {}
-"""By each module's id: the version of its table of parameters, and a weak reference that forgets it.
+_seen: dict[int, tuple[object, object]] = {}
+"""By each module's id: the `_version` of its own parameters, and a weak reference that forgets it.
 
 This assumes only that a weight which has been left whole may stay so.
 """
@@ -69,9 +70,12 @@ def _shard(module: nn.Module, spares_held: bool) -> None:
             _seen.update({id(m): (_version(m), ref(m, partial(_seen.pop, id(m)))) for m in modules.values()})
 
 
-def _version(module: nn.Module) -> int:
+def _version(module: nn.Module) -> object:
+    """It changes when a weight is replaced, or becomes whole, as by `weight.data = plain`."""
     table = _torch.own_tensors(module)[0]
-    return guards.dict_version(table) if isinstance(table, dict) else 0  # A scripted module's is in C++.
+    if not isinstance(table, dict):  # A scripted module's is in C++.
+        return None
+    return guards.dict_version(table), *map(is_stored, table.values())
 
 
 def _sharding_first(move: Callable[..., Any], name: str) -> Callable[..., Any]:
@@ -103,10 +107,6 @@ def _on_new_weight(module: nn.Module, name: str, weight: Any) -> None:
         if type(weight) is not nn.Parameter or weight.is_cpu or weight.is_meta or not _may_shard():
             return
         item = Item(weight, [name], [({name: weight}, name)])
-        if (
-            item.kind == "plain"
-            and weight.nbytes >= _WORTH_CUTTING_ALONE
-            and storages.count_tensors(weight) == 1
-        ):
+        if item.kind == "plain" and weight.nbytes >= _WORTH_CUTTING_ALONE and count_users(weight) == 1:
             startup.start()
             shard([item], {})

@@ -8,6 +8,7 @@ from weakref import ref
 from torch import Tensor
 
 from globalmode import _torch
+from globalmode._torch import storages
 from globalmode.tensor.global_tensor import GLOBAL_CLASSES, GlobalTensor
 from globalmode.tensor.spec import TensorSpec
 from globalmode.tensor.view_geometry import ViewGeometry
@@ -24,7 +25,7 @@ is_direct: Callable[[GlobalTensor], bool] = attrgetter("_shard.is_direct")
 """Whether the tensor's piece lies in its base's piece. Otherwise using it communicates."""
 
 
-def is_stored(tensor: Tensor) -> TypeGuard[GlobalTensor]:
+def is_stored(tensor: Tensor | None) -> TypeGuard[GlobalTensor]:
     """Whether it is a sharded weight, or comes from one alone."""
     return isinstance(tensor, GlobalTensor) and tensor._shard.spec.sharding.is_stored
 
@@ -65,6 +66,16 @@ def memory_id(tensor: Tensor) -> int:
     return (
         memory_id(storage.piece) if storage.spec.layout.is_broadcast and storage.has_escaped else id(storage)
     )
+
+
+def count_users(tensor: Tensor) -> int:
+    """How many tensors use a plain or global tensor's memory. Ranks may give different answers."""
+    if not isinstance(tensor, GlobalTensor):
+        return storages.count_tensors(tensor)
+    storage = tensor._shard.shared_storage()
+    shards = list(storage.shards())
+    own = {id(piece) for piece in (storage.piece, *(shard.piece for shard in shards)) if piece is not None}
+    return len(shards) + (storages.count_tensors(storage.piece) - len(own) if storage.has_escaped else 0)
 
 
 def is_in_shared_memory(tensor: GlobalTensor) -> bool:

@@ -12,6 +12,7 @@ PIPELINE = """
     import torch
     from diffusers import DDIMPipeline
 
+    print(getattr(torch.nn.Linear(256, 256, device="cuda").weight, "sbp", None))
     pipe = DDIMPipeline.from_pretrained("model")
     pipe.set_progress_bar_config(disable=True)
     pipe.to("cuda")
@@ -43,6 +44,7 @@ def test_a_pipeline_three_times_the_size_of_a_gpu(tmp_path):
     torch.testing.assert_close(
         torch.load(tmp_path / "images.pt"), torch.from_numpy(expected), atol=1e-3, rtol=0
     )
+    assert "split" in result.stdout
     weights = "unet/diffusion_pytorch_model.safetensors"
     assert (tmp_path / "saved" / weights).read_bytes() == (tmp_path / "model" / weights).read_bytes()
     report = (tmp_path / "r.html").read_text()
@@ -74,14 +76,18 @@ TRAINING = """
         models.load_state_dict(weights)
         optimizer.load_state_dict(state)
     for step in range(5):
+        if step == 2:
+            late.weight.data = torch.ones(2, 9)  # It is whole until its next call.
+            array = lazy.weight.detach().numpy()
         x = torch.randn(8, 9)
         optimizer.zero_grad()
         sum(each(x).square().mean() for each in models).backward()
         optimizer.step()
     assert torch.equal(live["0.weight"], watched[0].weight)
+    assert array.tolist() == lazy.weight.tolist()
     torch.save([models.state_dict(), optimizer.state_dict()], sys.argv[2])
-    firsts = [next(each.parameters()) for each in models]
-    print([getattr(t, "is_global", False) for t in (*firsts, optimizer.state[firsts[0]]["exp_avg"])])
+    firsts = [next(each.parameters()) for each in models] + [optimizer.state[model[0].weight]["exp_avg"]]
+    print(["split" in str(getattr(tensor, "sbp", "")) for tensor in firsts])
 """
 
 
@@ -99,7 +105,7 @@ def test_a_checkpoint_of_four_ranks_resumes_on_one_and_on_three(tmp_path):
     run("script.py", "four.pt", "one.pt", **python)
     three = run("run", "-n", 3, "--every-rank", "--shard-weights", "script.py", "four.pt", "three.pt")
     for result in four, three:
-        assert result.stdout == "[True, False, True, True, True]\n"
+        assert result.stdout == "[True, False, False, True, True]\n"
         assert "leaves 0.bias and 2 more whole" in result.stderr and "script.py:" in result.stderr
     for pair in ("four.pt", "first.pt"), ("three.pt", "one.pt"):
         actual, expected = ((w, s["state"]) for w, s in (torch.load(tmp_path / name) for name in pair))
