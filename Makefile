@@ -30,6 +30,7 @@ bench: .venv/.dev
 	$(BIN)/python -m benchmarks.traffic
 	$(BIN)/python -m benchmarks.leader
 	$(BIN)/python -m benchmarks.leader_steady
+	$(BIN)/python -m benchmarks.sharding
 	$(RUN) -n 2 --device cpu benchmarks/boxing.py
 	$(BIN)/python -m benchmarks.fusion_host
 
