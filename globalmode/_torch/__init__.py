@@ -25,6 +25,7 @@ from globalmode._torch.backward import has_accumulation_hooks as has_accumulatio
 from globalmode._torch.backward import in_backward as in_backward
 from globalmode._torch.backward import is_plain_backward as is_plain_backward
 from globalmode._torch.backward import keeps_graph as keeps_graph
+from globalmode._torch.backward import leaf_behind as leaf_behind
 from globalmode._torch.backward import only_accumulates as only_accumulates
 from globalmode._torch.backward import saved_tensor_hooks as saved_tensor_hooks
 

@@ -24,6 +24,13 @@ def saved_tensor_hooks() -> object:
     return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
+def leaf_behind(node: Any) -> torch.Tensor | None:
+    """The leaf whose gradient the node stores, or passes on from a cast such as autocast keeps."""
+    if type(node).__name__ == "ToCopyBackward0":
+        node = node.next_functions[0][0]
+    return node.variable if type(node).__name__ == "AccumulateGrad" else None
+
+
 def has_accumulation_hooks(leaf: torch.Tensor) -> bool:
     return bool(leaf._post_accumulate_grad_hooks)
 

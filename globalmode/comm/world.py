@@ -109,7 +109,8 @@ def link() -> Link:
         raise GlobalModeError(
             f"{caller()} needs data from other ranks, but runs in a second thread "
             f"({threading.current_thread().name}), where ranks would reach their collectives in any order. "
-            "Call gm.gather(x) in the main thread and hand the result to this one."
+            "Call gm.gather(x) in the main thread and hand the result to this one. Under "
+            "`globalmode run --leader` any thread may do this, and may call a model with sharded weights."
         )
     return _link
 

@@ -14,10 +14,11 @@ from globalmode.convert import aliases
 from globalmode.convert.contents import Item, collect
 from globalmode.convert.survey import Target
 from globalmode.convert.whole_values import convert
-from globalmode.dispatch import GlobalTensor
+from globalmode.dispatch import GlobalTensor, reused_weights
 from globalmode.engine import commands
 from globalmode.layouts import naming
 from globalmode.tensor.metadata import count_users, memory_id
+from globalmode.tensor.spec import can_be_global
 
 T = TypeVar("T")
 
@@ -63,6 +64,7 @@ def shard(items: list[Item], modules: dict[str, nn.Module], *, spares_held: bool
         is_cut = group.is_member and not members.isdisjoint(chosen)
         chosen = chosen | members if is_cut else chosen - members
     if chosen:
+        reused_weights.is_needed = True
         convert(
             [item for item in leaves if id(item) in chosen], modules, Target(None, None, False, None, True)
         )
@@ -70,10 +72,19 @@ def shard(items: list[Item], modules: dict[str, nn.Module], *, spares_held: bool
 
 def _can_cut(weight: Tensor) -> bool:
     """Other processes may be using a weight in shared memory, and a subclass may run its own ops."""
+    if weight.is_cpu and weight.is_shared():
+        return False
     if isinstance(weight, GlobalTensor):
         return weight.global_layout.is_broadcast and 1 < len(weight.placement.flat) <= weight.numel()
-    is_foreign = swapping.has_own_function(type(weight)) or (weight.is_cpu and weight.is_shared())
-    return weight.numel() >= world.world_size() and not is_foreign
+    return weight.numel() >= world.world_size() and not swapping.has_own_function(type(weight))
+
+
+def _has_shared_gradient(weight: Tensor) -> bool:
+    """As when it is a slice of the user's flat buffer. One of our buckets does not count."""
+    grad = weight.grad
+    if grad is None or not can_be_global(grad) or count_users(grad) == 1:
+        return False
+    return isinstance(grad, GlobalTensor) or not commands.is_in_bucket(grad)
 
 
 def _held_elsewhere(leaves: list[Item], chosen: set[int]) -> set[int]:
@@ -82,14 +93,16 @@ def _held_elsewhere(leaves: list[Item], chosen: set[int]) -> set[int]:
     own = [
         item.names[0]
         for item in leaves
-        if id(item) in chosen and count_users(item.tensor) > known[memory_id(item.tensor)]
+        if id(item) in chosen
+        and (count_users(item.tensor) > known[memory_id(item.tensor)] or _has_shared_gradient(item.tensor))
     ]
     names = {name for found in commands.exchange(own) for name in found}
     if names:
         warnings.warn_explicit(
             f"--shard-weights leaves {min(names).removeprefix('value.')}"
             f"{f' and {len(names) - 1} more' * (len(names) > 1)} whole, since another tensor shares the "
-            "memory, as one from an earlier state_dict() does. Delete or clone that tensor first.",
+            "memory of the weight or its gradient, as one from an earlier state_dict() does. "
+            "Delete or clone that tensor first.",
             UserWarning,
             *caller(),
         )

@@ -101,7 +101,7 @@ def agree(items: list[Item], modules: dict[str, nn.Module], target: Target) -> S
         warnings.warn(
             f"to_global() leaves {lacking[0]} as it is, since it is on the meta device on every rank. Load "
             f"the weights on rank {target.first} before the call.",
-            stacklevel=3,
+            stacklevel=4,
         )
     _warn_of_pieces(answers, first, target)
     if any(answer.kinds != first.kinds for answer in answers):
@@ -170,7 +170,7 @@ def _warn_of_pieces(answers: list[_Answer], first: _Answer, target: Target) -> N
                     f"of rank {target.first} as the whole tensor. If each rank has a piece, use "
                     "gm.from_local(piece, placement, sbp). If only the first has the value, pass a meta "
                     "tensor on the others.",
-                    stacklevel=4,
+                    stacklevel=5,
                 )
                 return
 

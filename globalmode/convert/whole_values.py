@@ -10,10 +10,10 @@ from globalmode import _torch
 from globalmode._torch import swapping
 from globalmode.comm import startup, world
 from globalmode.containers import map_tensors, named_leaves
-from globalmode.convert import aliases, in_place
+from globalmode.convert import aliases, in_place, optimizer_state
 from globalmode.convert.contents import Item, collect
 from globalmode.convert.survey import Fact, Survey, Target, agree
-from globalmode.dispatch import GlobalTensor, optimizer_ops, placed_weights, redistribute, savers
+from globalmode.dispatch import GlobalTensor, placed_weights, redistribute, savers
 from globalmode.engine import commands
 from globalmode.layouts import Layout, Placement, naming
 from globalmode.sbp import Sbp, broadcast, split
@@ -74,7 +74,7 @@ def convert(items: list[Item], modules: dict[str, nn.Module], target: Target) ->
         if item.slots and isinstance(result, GlobalTensor) and placed_weights.saves_memory(result):
             placed_weights.mark(result)
             savers.serve_save_pretrained()
-            optimizer_ops.keep_state_beside_weights()
+            optimizer_state.keep_beside_weights()
     in_place.update_holders(modules.values(), replaced)
     return results
 
@@ -109,6 +109,8 @@ def _converted(tensor: Tensor, fact: Fact | None, target: Target) -> Any:
     result = _scatter(tensor, fact, target.first, make_spec(sharding, fact.dtype, fact.stride))
     if fact.stays_plain:
         return commands.read(result)
+    if target.grad_sbp is None:
+        return result
     return result.to_global(grad_sbp=_grad_sbp(target, where, result.ndim))
 
 
@@ -160,6 +162,8 @@ def _convert_leaves_of_modules(
             if isinstance(value, GlobalTensor) and fact is not None and tensor.is_cpu and tensor.is_shared():
                 move_to_shared_memory(value)
             grad = _converted_gradient(tensor, fact, value, target)
+            if target.stores and isinstance(grad, GlobalTensor) and (held := tensor.grad) is not None:
+                grad = in_place.become(held, grad)[1] if held.is_leaf and _torch.base(held) is None else grad
             if not isinstance(value, GlobalTensor):
                 tensor.data = value
             elif (

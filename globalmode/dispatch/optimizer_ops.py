@@ -1,29 +1,20 @@
-"""Updating placed and sharded weights where they lie, and keeping their optimizer state there.
+"""Updating each stage's weights where they lie.
 
 Fused optimizers and `GradScaler` give one op a list that may span several stages. It is taken apart by
 placement.
 """
 
-import copy
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import cache, wraps
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
-from globalmode import _torch
 from globalmode.arguments import Args, Kwargs
-from globalmode.dispatch import redistribute
-from globalmode.dispatch.placed_weights import saves_memory
-from globalmode.engine import commands
 from globalmode.function_traits import FUSED_STEPS, UNSCALE
 from globalmode.layouts import Placement
 from globalmode.tensor.global_tensor import GlobalTensor
-from globalmode.tensor.metadata import spec_of
-from globalmode.tensor.spec import can_be_global
 
 
 def _parts(tensors: Sequence[Tensor]) -> list[list[int]]:
@@ -54,55 +45,3 @@ HANDLERS: dict[str, Callable[[Any, Args, Kwargs], None]] = {
     **dict.fromkeys(FUSED_STEPS, _step),
     UNSCALE: _unscale,
 }
-
-
-@cache
-def keep_state_beside_weights() -> None:
-    """State from a file, or from before a weight was placed or sharded, is plain.
-
-    Left so, every rank would hold it, and each step would gather for it. Loaded state is cut before torch
-    moves it to the weights' device, which may not have room for all of it.
-    """
-    original = Optimizer.load_state_dict
-
-    @wraps(original)
-    def load_state_dict(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
-        if {"state", "param_groups"} <= state_dict.keys():
-            saved = copy.copy(state_dict["state"])
-            for key, weight in zip(_listed(state_dict["param_groups"]), _listed(optimizer.param_groups)):
-                if key in saved:
-                    saved[key] = saved[key] | _laid_out_like(weight, saved[key])
-            state_dict = {**state_dict, "state": saved}
-        original(optimizer, state_dict)
-        _place_state(optimizer)
-
-    Optimizer.load_state_dict = load_state_dict  # type: ignore[assignment,method-assign]
-    register_optimizer_step_pre_hook(_place_state)
-
-
-def _listed(groups: Sequence[dict[str, Any]]) -> list[Any]:
-    return [entry for group in groups for entry in group["params"]]
-
-
-def _place_state(optimizer: Optimizer, *_: Any) -> None:
-    if not torch.compiler.is_compiling():
-        for weight in _listed(optimizer.param_groups):
-            if state := optimizer.state.get(weight):
-                state.update(_laid_out_like(weight, state))
-
-
-def _laid_out_like(weight: Tensor, state: dict[str, Any]) -> dict[str, Tensor]:
-    """New tensors for those of a weight's state that have its shape, but not its layout."""
-    if not (isinstance(weight, GlobalTensor) and saves_memory(weight)):
-        return {}
-    wanted, result = spec_of(weight).sharding.summed(), dict[str, Tensor]()
-    with _torch.no_torch_function(), torch.no_grad():
-        for name, value in state.items():
-            if isinstance(value, Tensor) and name != "step" and can_be_global(value):
-                sharding = wanted._replace(layout=wanted.layout.on(value.device.type))
-                has_layout = isinstance(value, GlobalTensor) and spec_of(value).sharding == sharding
-                if value.shape == weight.shape and not has_layout:
-                    if not isinstance(value, GlobalTensor):
-                        commands.compare(value)
-                    result[name] = redistribute.resharded(value, sharding)
-    return result

@@ -12,6 +12,7 @@ from globalmode._torch import is_jit_tracing, no_subclass_function
 from globalmode.arguments import Args, Kwargs, replaced
 from globalmode.dispatch import optimizer_ops, recurrent, stages, subclasses
 from globalmode.dispatch.redistribute import keep_backward_on_this_thread
+from globalmode.dispatch.reused_weights import scattered_early
 from globalmode.engine import commands
 from globalmode.engine.commands import Declined, call_function
 from globalmode.function_traits import BACKWARD, TRAITS, Traits, traits_of
@@ -45,7 +46,7 @@ def call(func: Any, args: Args, kwargs: Kwargs | None) -> Any:
             return func(*args, **kwargs)
         if func in BACKWARD:
             keep_backward_on_this_thread()
-            with _torch.backward_under(nullcontext()):
+            with scattered_early(func, args, kwargs), _torch.backward_under(nullcontext()):
                 return func(*args, **kwargs)
         if func is one_hot:
             _check_classes(*args, **kwargs)

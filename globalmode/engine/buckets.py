@@ -186,7 +186,11 @@ def is_own_memory(held: Tensor) -> bool:
     if type(held) is not Tensor or held.layout != torch.strided:
         return False
     memory = held.untyped_storage()
-    return memory.nbytes() == held.nbytes or _OURS in vars(memory)
+    return memory.nbytes() == held.nbytes or is_bucket(memory)
+
+
+def is_bucket(memory: torch.UntypedStorage) -> bool:
+    return _OURS in vars(memory)
 
 
 def _launch(bucket: _Bucket) -> None:

@@ -45,7 +45,7 @@ from globalmode.engine import (
     router,
     sharded_gradients,
 )
-from globalmode.engine.buckets import PendingGradient, buckets
+from globalmode.engine.buckets import PendingGradient, buckets, is_bucket
 from globalmode.engine.known_calls import KNOWN_CALLS
 from globalmode.engine.propagation import decisions
 from globalmode.function_traits import BACKWARD, TRAITS, traits_of
@@ -397,6 +397,10 @@ def digest() -> int:
 
 def count_as_led() -> None:
     _thread.led += 1
+
+
+def is_in_bucket(grad: Tensor) -> bool:
+    return is_bucket(grad.untyped_storage())
 
 
 def is_traced() -> bool:

@@ -12,6 +12,7 @@ from globalmode import _torch
 from globalmode.comm import startup, world
 from globalmode.dispatch import GlobalTensor, patches
 from globalmode.dispatch.redistribute import keep_backward_on_this_thread
+from globalmode.dispatch.reused_weights import scattered_early
 from globalmode.dispatch.torch_function import call
 from globalmode.errors import LayoutError
 from globalmode.function_traits import BACKWARD
@@ -182,7 +183,7 @@ def _backward(block: Block, func: Any, args: Any, kwargs: dict[str, Any]) -> Any
         return func(*args, **kwargs)
     outer, mode.in_backward = mode.in_backward, block
     try:
-        with _torch.backward_under(mode), _torch.no_subclass_function():
+        with scattered_early(func, args, kwargs), _torch.backward_under(mode), _torch.no_subclass_function():
             return func(*args, **kwargs)
     finally:
         mode.in_backward = outer

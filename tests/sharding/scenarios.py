@@ -103,6 +103,32 @@ def optimizer_from_before(shard):
     return train(shard(model), optimizer), optimizer.state_dict()["state"]
 
 
+class Listed(torch.optim.Optimizer):
+    """It has its state from the start, also in a list. For vectors the state is a bare tensor."""
+
+    def __init__(self, weights):
+        super().__init__(weights := list(weights), {})
+        self.pairs = [(p, torch.zeros_like(p)) for p in weights]
+        self.state.update({p: {"sum": total} if p.ndim > 1 else total for p, total in self.pairs})
+
+    @torch.no_grad()
+    def step(self):
+        for p, total in self.pairs:
+            p.sub_(total.add_(p.grad), alpha=0.003)
+
+
+@scenario
+def state_and_gradients_that_the_script_holds(shard):
+    model = Language()
+    optimizer = Listed(model.parameters())
+    loss_of(model).backward()
+    grads = [p.grad for p in model.parameters()]
+    loss_of(shard(model)).backward()
+    optimizer.step()
+    optimizer.load_state_dict(optimizer.state_dict())
+    return grads, optimizer.state_dict()["state"]
+
+
 @scenario
 def clipping(shard):
     model = shard(Language())

@@ -69,6 +69,12 @@ TRAINING = """
     late.to_empty(device="cpu").reset_parameters()
     live = watched.state_dict()
     lazy(torch.ones(4, 9))
+    changing, flat = nn.Sequential(mlp(), nn.Linear(2, 5, bias=False)), torch.zeros(11)
+    changing[1].weight.grad = flat[1:].view(5, 2)
+    for step in range(4):
+        changing(torch.ones(4, 9)).sum().backward()
+        changing[0][0] = nn.Linear(9, 33)  # It is sharded while its parent is being recorded.
+    assert flat.norm() > 0
     models = nn.ModuleList([model, watched, lazy, late])
     optimizer = torch.optim.AdamW(models.parameters(), 0.01, eps=1e-4)
     if os.path.exists(sys.argv[1]):

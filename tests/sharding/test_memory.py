@@ -56,6 +56,21 @@ def test_training_saving_and_resuming_hold_a_slice_of_everything():
 
 
 @on_devices(2)
+@pytest.mark.parametrize("how", ["backward", "grad"])
+def test_a_weight_that_is_used_twice_has_no_whole_gradient_for_long(how):
+    def gradients(model):
+        loss = sum(model(torch.randn(2, WIDTH).to("sim"))[:, 0].sum() for _ in range(2))
+        if how == "grad":
+            return torch.autograd.grad(loss, list(model.parameters()))
+        loss.backward()
+        return [weight.grad for weight in model.parameters()]
+
+    expected = gradients(stack()[:30].to("sim"))[-1].cpu()
+    with capped(BYTES * 30 // LAYERS * 1.3), gm.global_mode():  # Slices of weights and gradients take 1.
+        same(gradients(gm.shard_weights(stack()[:30]).to("sim"))[-1].cpu(), expected, atol=1e-5, rtol=1e-4)
+
+
+@on_devices(2)
 def test_running_out_of_memory_names_the_flag_where_it_would_help():
     def notes(work):
         with pytest.raises(torch.OutOfMemoryError) as caught, gm.global_mode():
