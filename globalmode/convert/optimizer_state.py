@@ -56,7 +56,7 @@ def _place_state(optimizer: Optimizer, *_: Any) -> None:
             state = optimizer.state.get(weight)
             for name, value, sharding in list(_misplaced(weight, state)):
                 if value.is_leaf and count_users(value) == 1:
-                    _, optimizer.state[weight][name] = in_place.become(value, _cut(value, sharding))
+                    optimizer.state[weight][name] = in_place.become(value, _cut(value, sharding))[1]
 
 
 def _misplaced(weight: Tensor, state: Any) -> Iterator[tuple[str, Any, Any]]:
