@@ -50,6 +50,11 @@ def add_job_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="store a slice of the weights, gradients and optimizer state on each rank",
     )
+    parser.add_argument(
+        "--within-samples",
+        choices=["on", "off"],
+        help="on: also split a sample's tokens, rows or frames, where the batch is too small for the ranks",
+    )
     parser.add_argument("--fuse", action="store_true", help="use the fused kernels in diffusers models")
     parser.add_argument(
         "--timeout", type=seconds, metavar="S", help="give up when a rank has waited S seconds for another"
@@ -78,6 +83,7 @@ def job_from(args: argparse.Namespace) -> Job:
         fuse=args.fuse,
         timeout=args.timeout,
         way=args.way,
+        within_samples=args.within_samples,
         shards_weights=args.shard_weights,
     )
     job.require_target()

@@ -23,6 +23,7 @@ from globalmode.dispatch.torch_function import call
 from globalmode.engine import commands
 from globalmode.function_traits import TRAITS, traits_of
 from globalmode.layouts import Layout, Placement, balanced
+from globalmode.mode import within_samples
 from globalmode.mode.block import Block
 from globalmode.sbp import split
 from globalmode.tensor.metadata import is_foreign, is_stored
@@ -153,10 +154,14 @@ def _samples(tensor: Tensor, dim: int) -> int:
 
 
 def _heavy(block: Block, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    if _is_shared_out(block, args):
+    if not block.within_samples and _is_shared_out(block, args):
         return call(func, args, kwargs)
     if sent := send_inputs(block, func, args, kwargs):
         args, kwargs = stages.with_copies(args, kwargs, sent)
+    if func is F.scaled_dot_product_attention and (home := _home_of_parts(block, func, args, kwargs)):
+        attend = lambda *args, **kwargs: _counted(block, func, args, kwargs)  # noqa: E731
+        if (result := within_samples.attention(home, _borrowed, attend, *args, **kwargs)) is not None:
+            return result
     if split := [(whole, result) for whole, _, result in split_batch(block, func, args, kwargs)]:
         return call(func, *stages.with_copies(args, kwargs, split))
     return _counted(block, func, args, kwargs)
@@ -214,6 +219,8 @@ def split_batch(
     block: Block, func: Any, args: Any, kwargs: dict[str, Any]
 ) -> list[tuple[Tensor, int | None, GlobalTensor]]:
     """Split heavy work unless it is split already. Gives each operand, its samples, and what replaces it."""
+    if (parts := _split_parts(block, func, args, kwargs)) is not None:
+        return parts
     tensors = operands(args, kwargs)
     spread = [tensor for tensor in tensors if isinstance(tensor, GlobalTensor)]
     if not all(map(is_whole, spread)) or not _may_choose(block, func):
@@ -236,20 +243,65 @@ def split_batch(
         ]
 
 
+def _home_of_parts(block: Block, func: Any, args: Any, kwargs: dict[str, Any]) -> Placement | None:
+    """The ranks over which the call's samples may be cut, if they may."""
+    if not block.within_samples or not _may_choose(block, func):
+        return None
+    with _torch.no_torch_function():
+        tensors = operands(args, kwargs)
+        homes = [t.placement for t in tensors if isinstance(t, GlobalTensor)] or [block.placement]
+        if (
+            homes[0] is None
+            or not _are_ordinary(tensors)
+            or not all(homes[0].same_ranks(h) for h in homes if h)
+        ):
+            return None
+        # A weight that the user has split says how to share out the work.
+        is_chosen = any(_is_weight(t) and isinstance(t, GlobalTensor) and not is_whole(t) for t in tensors)
+    return None if is_chosen or len(homes[0].flat) == 1 else homes[0]
+
+
+def _split_parts(
+    block: Block, func: Any, args: Any, kwargs: dict[str, Any]
+) -> list[tuple[Tensor, int | None, GlobalTensor]] | None:
+    """As `split_batch`, within samples. None leaves the call to that."""
+    if (home := _home_of_parts(block, func, args, kwargs)) is None:
+        return None
+    with _torch.no_torch_function():
+        if (batch := _batch(func, args, kwargs)) is None:
+            return None
+        (tensor, *_), dim = batch
+        if func is F.scaled_dot_product_attention:  # `_heavy` cuts it, along with its keys and values.
+            return None if within_samples.goes_by_batch(tensor, len(home.flat)) else []
+        if not any(tensor is given for given in args[int(func in flops.ADDED_PRODUCTS) :][:1]):
+            return None
+        parts = within_samples.part_dims(func, tensor)
+        chosen = within_samples.choose(tensor, dim, _samples(tensor, dim), parts, len(home.flat))
+        if chosen is None:
+            return None
+        return [
+            (tensor, tensor.shape[chosen], _borrowed(tensor, within_samples.evenly(tensor, chosen, home)))
+        ]
+
+
 def _are_ordinary(tensors: list[Tensor]) -> bool:
     return all(can_be_global(tensor) and not is_foreign(tensor) for tensor in tensors)
 
 
 def find_batch(func: Any, args: Any, kwargs: dict[str, Any]) -> list[tuple[Tensor, int, int]]:
     """The operands of heavy work to split: each with its dimension, and how many samples lie along that."""
-    try:
-        batch = _HEAVY[func](*args, **kwargs)
-    except (TypeError, AttributeError, IndexError):  # the call itself will say what is wrong
-        return []
+    batch = _batch(func, args, kwargs)
     if batch is None or not _are_ordinary(operands(args, kwargs)):
         return []
     tensors, dim = batch
     return [(t, dim, _samples(t, dim)) for t in tensors] if _samples(tensors[0], dim) > 1 else []
+
+
+def _batch(func: Any, args: Any, kwargs: dict[str, Any]) -> Batch:
+    try:
+        return _HEAVY[func](*args, **kwargs)
+    except (TypeError, AttributeError, IndexError):  # the call itself will say what is wrong
+        return None
 
 
 def _borrowed(tensor: Tensor, sharding: Sharding) -> GlobalTensor:

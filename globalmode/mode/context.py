@@ -1,6 +1,7 @@
 """The `global_mode` context manager, and the torch function mode behind it."""
 
 import inspect
+import os
 import sys
 from collections.abc import Callable, Container, Iterable
 from functools import partial
@@ -13,7 +14,7 @@ from globalmode.comm import startup, world
 from globalmode.dispatch import GlobalTensor, patches
 from globalmode.dispatch.redistribute import keep_backward_on_this_thread
 from globalmode.dispatch.torch_function import call
-from globalmode.errors import LayoutError
+from globalmode.errors import GlobalModeError, LayoutError
 from globalmode.function_traits import BACKWARD
 from globalmode.layouts import Placement, naming, sbp_tuple
 from globalmode.mode import auto, decorating, moves, out_of_memory, sources
@@ -38,6 +39,7 @@ class global_mode:
     `global_mode(False)` is local again, and OneFlow's `global_mode(True, placement=..., sbp=...)` works.
 
     Calls of modules that recur are recorded and replayed as programs, unless `data_parallel=False`.
+    With `within_samples=True`, a batch that is too small for the ranks is also cut by tokens, rows or frames.
 
     It is also a decorator, of functions, generators and their `async` kinds. Blocks nest. Each belongs to
     the thread, asyncio task or generator that opens it.
@@ -50,6 +52,7 @@ class global_mode:
         placement: Placement | None = None,
         sbp: object = None,
         data_parallel: bool = True,
+        within_samples: bool | None = None,
     ) -> None:
         if args and isinstance(args[0], bool):
             enabled, args = args[0], args[1:]
@@ -65,7 +68,7 @@ class global_mode:
                 f"global_mode() got {getattr(placement, '__name__', type(placement).__name__)!r} in place "
                 "of a placement. As a decorator it needs its parentheses: write @global_mode()."
             )
-        self._make_block = partial(_block, enabled, placement, sbp, data_parallel)
+        self._make_block = partial(_block, enabled, placement, sbp, data_parallel, within_samples)
         with naming("global_mode"):
             self._block, self._world_size = self._make_block(), world.world_size()
         self._open: dict[Entry, int] = {}  # with the id of the frame that opened each
@@ -112,10 +115,12 @@ def _prepare() -> None:
 def default_block() -> Block:
     """That of `global_mode()`, ready to be opened."""
     _prepare()
-    return _block(True, None, None, True)
+    return _block(True, None, None, True, None)
 
 
-def _block(is_enabled: bool, placement: Placement | None, sbp: object, data_parallel: bool) -> Block:
+def _block(
+    is_enabled: bool, placement: Placement | None, sbp: object, data_parallel: bool, within_samples: object
+) -> Block:
     if not is_enabled:
         return DISABLED
     has_gpu = placement is None and world.has_gpu()
@@ -130,7 +135,29 @@ def _block(is_enabled: bool, placement: Placement | None, sbp: object, data_para
             f"sbp {entries} mixes auto with other entries. Use sbp.auto alone, or name every axis."
         )
     is_auto = auto_sbp in entries
-    return Block(True, where, entries, placement is not None, is_auto, data_parallel)
+    if within_samples and not is_auto:
+        raise LayoutError(
+            f"within_samples=True is for sbp.auto, which chooses layouts, and not for sbp {entries}. "
+            "Leave one of the two out."
+        )
+    return Block(
+        True,
+        where,
+        entries,
+        placement is not None,
+        is_auto,
+        data_parallel,
+        is_auto and _is_within(within_samples),
+    )
+
+
+def _is_within(given: object) -> bool:
+    if given is not None and not isinstance(given, bool):
+        raise TypeError(f"global_mode() takes within_samples=True, False or None, not {given!r}.")
+    text = os.environ.get("GLOBALMODE_WITHIN_SAMPLES", "")
+    if given is None and text not in ("", "0", "1"):
+        raise GlobalModeError(f"GLOBALMODE_WITHIN_SAMPLES is {text!r}. Set it to 1 or 0, or unset it.")
+    return text == "1" if given is None else given
 
 
 class Mode(OpenBlocks):

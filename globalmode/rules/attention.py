@@ -66,13 +66,13 @@ def cpu_backward(
 def flash(
     q: Tensor, k: Tensor, v: Tensor, dropout: float, causal: bool, debug: bool, **_: Any
 ) -> Rule | None:
-    call = _Attention(q, k, v)
+    call = _Attention(q, k, v, by_query=not causal)
     return None if debug else call.forward(None, [call.statistics, [UNSPLIT], [], [UNSPLIT]], dropout)
 
 
 @rule_for("_scaled_dot_product_flash_attention_backward")
 def flash_backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Any, **_: Any) -> Rule | None:
-    call = _Attention(q, k, v)
+    call = _Attention(q, k, v, by_query=not rest[7])
     return call.backward([call.query, call.statistics, *map(whole, tensors(*rest[2:]))], rest[6])
 
 

@@ -10,7 +10,7 @@ from globalmode.rules.rule import UNSPLIT, Rule
 from globalmode.rules.table import rule_for
 
 
-def _flops(x: Tensor, weight: Tensor, settings: Sequence[Any]) -> int:
+def count_flops(x: Tensor, weight: Tensor, settings: Sequence[Any]) -> int:
     stride, padding, dilation, transposed = settings[:4]
     places = x.shape[0]
     for at, (size, kernel) in enumerate(zip(x.shape[2:], weight.shape[2:])):
@@ -31,7 +31,7 @@ def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) 
     i = "i" if groups == 1 and bias is None else UNSPLIT
     kernel = [i, o, *space] if transposed else [o, i, *space]
     inputs = [["n", i, *space], kernel, *([o] for _ in tensors(bias))]
-    return Rule((inputs, [["n", o, *space]]), sums="i", batch="n", flops=_flops(x, weight, settings))
+    return Rule((inputs, [["n", o, *space]]), sums="i", batch="n", flops=count_flops(x, weight, settings))
 
 
 @rule_for("convolution_backward")
@@ -39,7 +39,7 @@ def convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, bias_sizes: An
     mask = settings[-1]
     samples = only(x.ndim, 0, "n")
     results = wanted([samples, whole(weight), [UNSPLIT]], mask)
-    flops = _flops(x, weight, settings) * sum(mask[:2])
+    flops = count_flops(x, weight, settings) * sum(mask[:2])
     return Rule(([samples, samples, whole(weight)], results), sums="n", flops=flops)
 
 

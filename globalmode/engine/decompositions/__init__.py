@@ -12,10 +12,13 @@ Register one with `registry.decomposes`, and import its module here.
 
 from globalmode.engine.decompositions import (  # noqa: F401
     batch_norm,
+    convolution,
+    group_norm,
     indexing,
     losses,
     others,
     recurrent,
     reductions,
+    spatial,
 )
 from globalmode.engine.decompositions.registry import DECOMPOSITIONS as DECOMPOSITIONS

@@ -27,6 +27,8 @@ def run_script(job: Job) -> None:
     from globalmode.mode import out_of_memory, sharding
     from globalmode.script import runner
 
+    if job.within_samples is not None:
+        os.environ["GLOBALMODE_WITHIN_SAMPLES"] = str(int(job.within_samples == "on"))
     if job.shards_weights:
         sharding.enable()
     if job.fuse:

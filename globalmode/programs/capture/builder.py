@@ -6,6 +6,7 @@ from typing import Any
 from weakref import ref
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from globalmode import _torch
@@ -70,7 +71,7 @@ class Builder:
         return torch.Size([self.algebra.record(nodes.size, (Ref(index), d), n) for d, n in enumerate(shape)])
 
     def add_split(self, whole: Tensor, samples: int | None, result: GlobalTensor) -> None:
-        if is_stored(whole):  # It is cut anew, which sends.
+        if isinstance(whole, GlobalTensor) and not whole.global_layout.is_broadcast:  # Cutting it anew sends.
             return self.add_copy(whole, result)
         source = self._index(whole)
         index = self._add(result, base=source)
@@ -160,6 +161,10 @@ class Builder:
         tensors = operands(call.args, call.kwargs)
         if call.func in sources.UNINITIALISED or call.func in (Tensor.new, Tensor.cuda):
             return None
+        if self.block.within_samples and call.func is F.scaled_dot_product_attention:
+            spread = [t for t in (*tensors, *call.results) if isinstance(t, GlobalTensor)]
+            if any(set(tensor.global_layout.cuts) - {0} for tensor in spread):
+                return None
         if seen.custom and any(tensor.requires_grad for tensor in call.results):
             return None  # Its backward is Python, which would take pieces for whole tensors.
         if not tensors and call.kwargs.get("device") is None and not all(t.is_cpu for t in call.results):

@@ -1,0 +1,83 @@
+"""Convolution of an input that is split in space: strided, dilated, grouped or transposed, and backward."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from globalmode.boxing.halos import Span
+from globalmode.engine.decompositions.helpers import assembled
+from globalmode.engine.decompositions.registry import decomposes
+from globalmode.engine.decompositions.windows import Windows, along, cut_in_space, results_of, with_value
+from globalmode.rules.convolution import count_flops
+from globalmode.tensor.pieces import piece_in
+from globalmode.tensor.spec import make_spec
+
+aten = torch.ops.aten
+
+
+class _Convolution(Windows):
+    """A block brings its own zeros, so its convolution has no padding along the split dimension."""
+
+    def __init__(
+        self, x: Tensor, dim: int, weight: Tensor, shape: Sequence[int], settings: Sequence[Any]
+    ) -> None:
+        strides, padding, dilation, is_transposed, extra, groups = settings
+        axis, count = dim - 2, x.ndim - 2
+        stride, pad = along(strides, axis), along(padding, axis)
+        reach = along(dilation, axis) * (weight.shape[dim] - 1)
+
+        def needs(start: int, stop: int) -> Span:
+            if is_transposed:  # The block's result has to span these rows, also where its windows leave gaps.
+                first = min((start + pad) // stride, -((reach - start - pad) // stride))
+                return first, max((stop - 1 + pad) // stride, -((reach + 1 - stop - pad) // stride)) + 1
+            return start * stride - pad, (stop - 1) * stride - pad + reach + 1
+
+        super().__init__(x, dim, shape, needs)
+        low, high = self.halos.span
+        self.first = low * stride - pad if is_transposed else self.start
+        self.length = (high - low - 1) * stride + reach + 1 if is_transposed else self.stop - self.start
+        padding, extra = (with_value(values, axis, count, 0) for values in (padding, extra or [0]))
+        self.settings = strides, padding, dilation, is_transposed, extra, groups
+
+
+def _cut(x: Tensor, weight: Tensor) -> int | None:
+    return cut_in_space(x, x.ndim - 2, mixes_channels=True) if x.ndim == weight.ndim > 2 else None
+
+
+@decomposes("convolution")
+def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Any:
+    dim = _cut(x, weight)
+    if dim is None or (meta := results_of(aten.convolution.default, (x, weight, bias, *settings))) is None:
+        return NotImplemented
+    plan = _Convolution(x, dim, weight, meta.shape, settings)
+    plan.record_work(count_flops(x, weight, settings))
+    given = plan.block(), plan.whole(weight), None if bias is None else plan.whole(bias)
+    rows = None if plan.is_idle else aten.convolution.default(*given, *plan.settings)
+    return plan.result(rows, plan.first, meta)
+
+
+@decomposes("convolution_backward")
+def convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, bias_sizes: Any, *rest: Any) -> Any:
+    op, dim, (*settings, mask) = aten.convolution_backward.default, _cut(x, weight), rest
+    if dim is None or (metas := results_of(op, (grad, x, weight, bias_sizes, *rest))) is None:
+        return NotImplemented
+    plan = _Convolution(x, dim, weight, grad.shape, settings)
+    plan.record_work(count_flops(x, weight, settings) * sum(mask[:2]))
+    own, block, whole = piece_in(grad, plan.target), plan.block(), plan.whole(weight)
+    terms: Sequence[Any] = [block, None, None]
+    if not plan.is_idle:
+        margins = [plan.start - plan.first, plan.first + plan.length - plan.stop]
+        own = aten.constant_pad_nd(own, [0, 0] * (x.ndim - 1 - dim) + margins) if any(margins) else own
+        terms = op(own, block, whole, bias_sizes, *plan.settings, mask)
+    results: list[Tensor | None] = [None] * 3
+    if mask[0]:
+        piece = make_spec(plan.source, metas[0].dtype, metas[0].stride).empty()
+        results[0] = assembled(
+            plan.halos.add_up(terms[0], piece), plan.source, metas[0].dtype, metas[0].stride
+        )
+    for position in (1, 2):
+        if mask[position]:
+            results[position] = plan.summed(terms[position], metas[position])
+    return tuple(results)
