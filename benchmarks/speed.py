@@ -75,7 +75,9 @@ def measure(work):
         for _ in range(WARM_CALLS):
             results[way] = function()
     if gm.rank() == 0:
-        expected = results.get(w.ALONE, results.get(w.PLAIN, results.get(w.DDP, results.get(w.BY_HAND))))
+        expected = next(
+            results[way] for way in (w.ALONE, w.BUSY, w.PLAIN, w.DDP, w.BY_HAND) if way in results
+        )
         for way, result in results.items():
             limit = work.tolerance * expected.abs().max().item()
             torch.testing.assert_close(
@@ -98,6 +100,11 @@ def summary(m):
             f"(DTensor {m.first_call[w.DTENSOR]:.0f} s); "
             f"data_parallel {m.ratio(w.DATA_PARALLEL, w.PLAIN):.2f}x plain"
         )
+        return f"| {m.name} | {times} | {verdict} | |"
+    if w.BUSY in m.seconds:
+        verdict = f"{m.ratio(w.BUSY, w.OURS):.2f}x as fast as one process"
+        if w.ULYSSES in m.seconds:
+            verdict += f"; {m.ratio(w.OURS, w.ULYSSES):.2f}x the time of {w.ULYSSES}"
         return f"| {m.name} | {times} | {verdict} | |"
     peer = w.DDP if w.DDP in m.seconds else w.BY_HAND
     verdict = f"{m.ratio(w.OURS, peer):.2f}x the time of {peer}"

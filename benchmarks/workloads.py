@@ -7,6 +7,7 @@ import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -29,6 +30,7 @@ from globalmode import sbp
 OURS, ALONE, BY_HAND, DDP, DTENSOR = "globalmode", "one process", "split by hand", "DDP", "DTensor"
 PLAIN, OP_BY_OP, DATA_PARALLEL = "plain PyTorch", "op by op", "data_parallel"
 THREADS = "one process with a thread per rank"
+BUSY, ULYSSES = "one process beside another", "diffusers' Ulysses"
 
 
 @dataclass
@@ -265,6 +267,64 @@ def llama_training():
     return Workload("narrow Llama, an AdamW step", ways, rounds=21, calls=5, tolerance=1e-3)
 
 
+def one_sample(name, model, call):
+    """Each rank runs the plain model at once, since a core is slower while the other is busy."""
+
+    @torch.no_grad()
+    def plain(net=model):
+        return call(net)
+
+    def ours():
+        with gm.global_mode():
+            return gm.gather(plain())
+
+    model.eval()
+    return Workload(f"one sample: {name}", {BUSY: plain, OURS: ours}, rounds=7, tolerance=1e-3)
+
+
+def one_flux():
+    from diffusers import ContextParallelConfig, FluxTransformer2DModel
+
+    torch.manual_seed(0)
+    sizes = {"num_layers": 2, "num_single_layers": 4, "attention_head_dim": 64, "num_attention_heads": 8}
+    model = FluxTransformer2DModel(
+        joint_attention_dim=256, pooled_projection_dim=64, axes_dims_rope=(8, 28, 28), **sizes
+    )
+    inputs = torch.randn(1, 1024, 64), torch.randn(1, 128, 256), torch.randn(1, 64), torch.tensor([0.5])
+    inputs += torch.rand(1024, 3) * 32, torch.zeros(128, 3)
+    peer = copy.deepcopy(model).eval()
+    peer.set_attention_backend("native")
+    with mock.patch("torch.accelerator.device_count", lambda: 1):
+        peer.enable_parallelism(config=ContextParallelConfig(ulysses_degree=gm.world_size()))
+    work = one_sample("Flux, 1,152 tokens", model, lambda net: net(*inputs, return_dict=False)[0])
+    work.ways[ULYSSES] = functools.partial(work.ways[BUSY], peer)
+    return work
+
+
+def one_unet():
+    model, inputs = tiny_models.unet((128, 256), 64), (torch.randn(1, 4, 64, 64), 10, torch.randn(1, 77, 32))
+    return one_sample("a UNet, 64x64 latents", model, lambda net: net(*inputs).sample)
+
+
+def one_decoder():
+    from diffusers import AutoencoderKL
+
+    torch.manual_seed(0)
+    blocks = {"down_block_types": ("DownEncoderBlock2D",) * 3, "up_block_types": ("UpDecoderBlock2D",) * 3}
+    model, latents = AutoencoderKL(block_out_channels=(64, 128, 256), **blocks), torch.randn(1, 4, 48, 48)
+    return one_sample("a VAE decoder, 192x192 pixels", model, lambda net: net.decode(latents).sample)
+
+
+def one_prompt(width, tokens):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": width, "intermediate_size": 3 * width, "num_hidden_layers": 4}
+    model = LlamaForCausalLM(
+        LlamaConfig(vocab_size=1024, num_attention_heads=8, num_key_value_heads=4, **sizes)
+    )
+    ids = torch.randint(1024, (1, tokens))
+    return one_sample(f"Llama, {width} wide, {tokens:,} tokens", model, lambda net: net(ids).logits)
+
+
 WORKLOADS = {
     "flux": flux,
     "bert": bert,
@@ -278,6 +338,11 @@ WORKLOADS = {
     "minilm": embeddings,
     "generate": generate,
     **{f"resnet{count}": functools.partial(resnet, count) for count in (1, 4, 16)},
+    "one-flux": one_flux,
+    "one-unet": one_unet,
+    "one-decoder": one_decoder,
+    "one-prompt": functools.partial(one_prompt, 512, 2048),
+    "one-small": functools.partial(one_prompt, 128, 256),
     "map": functools.partial(mapped, is_even=True),
     "uneven": functools.partial(mapped, is_even=False),
 }

@@ -52,8 +52,8 @@ def add_job_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--within-samples",
-        choices=["on", "off"],
-        help="on: also split a sample's tokens, rows or frames, where the batch is too small for the ranks",
+        choices=["auto", "on", "off"],
+        help="cut a sample's tokens, rows or frames if the batch is too small (default: auto, where it pays)",
     )
     parser.add_argument("--fuse", action="store_true", help="use the fused kernels in diffusers models")
     parser.add_argument(

@@ -1,26 +1,13 @@
 """Whether heavy work on a slice of a batch runs where the slice lies, or is spread over the ranks first."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from globalmode.layouts import Layout, balanced
+from globalmode.layouts.prices import price_on
 from globalmode.rules import Rule
 from globalmode.sbp import split
 from globalmode.tensor.sharding import Sharding
 from globalmode.tensor.spec import TensorSpec, make_spec
-
-
-class _Price(NamedTuple):
-    """What boxing costs, as the arithmetic that a rank could do in that time."""
-
-    per_collective: float
-    per_byte: float
-
-
-# A core does about 50 GFLOP/s, and gloo takes 250 us for a collective and moves 1 GB/s.
-_ON_CPU = _Price(1e7, 50)
-# An estimate: 100 TFLOP/s, 100 us and 50 GB/s.
-_ON_ACCELERATOR = _Price(1e10, 2000)
 
 
 def evened(extents: Sequence[int], rows_per_sample: int, parts: Sequence[int]) -> tuple[int, ...]:
@@ -63,7 +50,7 @@ def pays(rule: Rule, specs: Sequence[TensorSpec], extents: Sequence[int], even: 
     """
     if not rule.flops or any(rule.batch not in dims and len(dims) > 1 for dims in rule.inputs):
         return True
-    price = _ON_CPU if specs[0].device.type == "cpu" else _ON_ACCELERATOR
+    price = price_on(specs[0].device.type)
     share = (max(extents) - max(even)) / sum(extents)
     moved = [spec for spec in specs if spec.layout.cuts]
     return rule.flops * share > sum(

@@ -72,7 +72,7 @@ class Job:
     """As a flag has asked."""
     is_led: bool = False
     shards_weights: bool = False
-    within_samples: Literal["on", "off"] | None = None
+    within_samples: Literal["auto", "on", "off"] | None = None
 
     @property
     def words(self) -> list[str]:

@@ -7,7 +7,7 @@ Heavy work runs on the ranks of its weights if they are placed, and otherwise on
 
 from collections import deque
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 from weakref import ref
 
@@ -154,17 +154,21 @@ def _samples(tensor: Tensor, dim: int) -> int:
 
 
 def _heavy(block: Block, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    if not block.within_samples and _is_shared_out(block, args):
+    if _is_shared_out(block, args) and not _cuts_samples(block, func, args):
         return call(func, args, kwargs)
     if sent := send_inputs(block, func, args, kwargs):
         args, kwargs = stages.with_copies(args, kwargs, sent)
     if func is F.scaled_dot_product_attention and (home := _home_of_parts(block, func, args, kwargs)):
-        attend = lambda *args, **kwargs: _counted(block, func, args, kwargs)  # noqa: E731
-        if (result := within_samples.attention(home, _borrowed, attend, *args, **kwargs)) is not None:
+        result = within_samples.attention(home, _borrowed, partial(_attend, block), *args, **kwargs)
+        if result is not None:
             return result
     if split := [(whole, result) for whole, _, result in split_batch(block, func, args, kwargs)]:
         return call(func, *stages.with_copies(args, kwargs, split))
     return _counted(block, func, args, kwargs)
+
+
+def _attend(block: Block, *args: Any, **kwargs: Any) -> Any:
+    return _counted(block, F.scaled_dot_product_attention, args, kwargs)
 
 
 def _is_shared_out(block: Block, args: Any) -> bool:
@@ -243,22 +247,33 @@ def split_batch(
         ]
 
 
+def _cuts_samples(block: Block, func: Any, args: Any) -> bool:
+    """A quick look at whether the call's samples might have to be cut."""
+    if block.within_samples is False or len(args) <= (at := int(func in flops.ADDED_PRODUCTS)):
+        return False
+    with _torch.no_torch_function():
+        return not within_samples.is_settled(args[at], bool(block.within_samples)) and _may_choose(
+            block, func
+        )
+
+
 def _home_of_parts(block: Block, func: Any, args: Any, kwargs: dict[str, Any]) -> Placement | None:
     """The ranks over which the call's samples may be cut, if they may."""
-    if not block.within_samples or not _may_choose(block, func):
+    if not _cuts_samples(block, func, args):
         return None
     with _torch.no_torch_function():
-        tensors = operands(args, kwargs)
-        homes = [t.placement for t in tensors if isinstance(t, GlobalTensor)] or [block.placement]
-        if (
-            homes[0] is None
-            or not _are_ordinary(tensors)
-            or not all(homes[0].same_ranks(h) for h in homes if h)
-        ):
+        tensors, input = operands(args, kwargs), args[func in flops.ADDED_PRODUCTS]
+        spread = [tensor for tensor in tensors if isinstance(tensor, GlobalTensor)]
+        home = spread[0].placement if spread else block.placement
+        assert home is not None
+        if not (isinstance(input, Tensor) and len(home.flat) > 1 and _are_ordinary(tensors)):
             return None
         # A weight that the user has split says how to share out the work.
-        is_chosen = any(_is_weight(t) and isinstance(t, GlobalTensor) and not is_whole(t) for t in tensors)
-    return None if is_chosen or len(homes[0].flat) == 1 else homes[0]
+        if any(not t.placement.same_ranks(home) or (_is_weight(t) and not is_whole(t)) for t in spread):
+            return None
+        return (
+            home if block.within_samples or within_samples.pays(func, input, args, len(home.flat)) else None
+        )
 
 
 def _split_parts(
@@ -268,20 +283,16 @@ def _split_parts(
     if (home := _home_of_parts(block, func, args, kwargs)) is None:
         return None
     with _torch.no_torch_function():
-        if (batch := _batch(func, args, kwargs)) is None:
+        batch, tensor = _batch(func, args, kwargs), args[func in flops.ADDED_PRODUCTS]
+        if batch is None or batch[0][0] is not tensor:
             return None
-        (tensor, *_), dim = batch
         if func is F.scaled_dot_product_attention:  # `_heavy` cuts it, along with its keys and values.
-            return None if within_samples.goes_by_batch(tensor, len(home.flat)) else []
-        if not any(tensor is given for given in args[int(func in flops.ADDED_PRODUCTS) :][:1]):
-            return None
+            return None if within_samples.is_left_alone(tensor, len(home.flat)) else []
         parts = within_samples.part_dims(func, tensor)
-        chosen = within_samples.choose(tensor, dim, _samples(tensor, dim), parts, len(home.flat))
-        if chosen is None:
+        dim = within_samples.choose(tensor, batch[1], _samples(tensor, batch[1]), parts, len(home.flat))
+        if dim is None:
             return None
-        return [
-            (tensor, tensor.shape[chosen], _borrowed(tensor, within_samples.evenly(tensor, chosen, home)))
-        ]
+        return [(tensor, tensor.shape[dim], _borrowed(tensor, within_samples.evenly(tensor, dim, home)))]
 
 
 def _are_ordinary(tensors: list[Tensor]) -> bool:

@@ -31,7 +31,7 @@ class Block:
     moves: bool = field(default=False, repr=False)
     splits: bool = field(default=False, repr=False)  # whether heavy work splits whole tensors
     replays: bool = field(default=False, repr=False)  # whether calls of modules become programs unasked
-    within_samples: bool = field(default=False, repr=False)  # whether heavy work may also cut a sample
+    within_samples: bool | None = field(default=False, repr=False)  # None: where that pays
 
     @cached_property
     def is_explicit(self) -> bool:

@@ -39,7 +39,8 @@ class global_mode:
     `global_mode(False)` is local again, and OneFlow's `global_mode(True, placement=..., sbp=...)` works.
 
     Calls of modules that recur are recorded and replayed as programs, unless `data_parallel=False`.
-    With `within_samples=True`, a batch that is too small for the ranks is also cut by tokens, rows or frames.
+    A batch that is too small for the ranks is cut by tokens, rows or frames, where that pays.
+    `within_samples=True` does so always, and `False` never.
 
     It is also a decorator, of functions, generators and their `async` kinds. Blocks nest. Each belongs to
     the thread, asyncio task or generator that opens it.
@@ -151,13 +152,13 @@ def _block(
     )
 
 
-def _is_within(given: object) -> bool:
+def _is_within(given: object) -> bool | None:
     if given is not None and not isinstance(given, bool):
         raise TypeError(f"global_mode() takes within_samples=True, False or None, not {given!r}.")
     text = os.environ.get("GLOBALMODE_WITHIN_SAMPLES", "")
     if given is None and text not in ("", "0", "1"):
         raise GlobalModeError(f"GLOBALMODE_WITHIN_SAMPLES is {text!r}. Set it to 1 or 0, or unset it.")
-    return text == "1" if given is None else given
+    return {"1": True, "0": False}.get(text) if given is None else given
 
 
 class Mode(OpenBlocks):

@@ -1,8 +1,8 @@
 """Splitting heavy work within samples: by tokens, image rows, frames or attention heads.
 
-Each heavy call looks at its own input. If that is whole, badly balanced, or cut where the call cannot keep the
-cut, it is cut anew. So a cut that some op has lost is back at the next layer. All of this follows from shapes
-and layouts alone, and so is the same on every rank.
+Each heavy call looks at its own input. If that is whole, badly balanced, or cut where the call cannot keep
+the cut, it is cut anew. So a cut that some op has lost is back at the next layer. All of this follows from
+shapes and layouts alone, and so is the same on every rank.
 """
 
 import math
@@ -16,6 +16,7 @@ from torch import Tensor
 
 from globalmode.dispatch import GlobalTensor, flops
 from globalmode.layouts import Layout, Placement
+from globalmode.layouts.prices import price_on
 from globalmode.sbp import split
 from globalmode.tensor.metadata import is_stored, spec_of
 from globalmode.tensor.sharding import Sharding
@@ -24,9 +25,64 @@ _CLOSE = 1.2
 """A cut that sends less is chosen, unless it gives the busiest rank this many times the work of another."""
 _TOLERABLE = 1.35
 """A cut that a tensor has already is kept up to this ratio."""
+_COLLECTIVES_PER_LAYER = 10
+"""What a layer of a split sample costs in latency, with the host's time for its lighter ops."""
+_FEWEST_PLACES = 64
+"""With fewer tokens or pixels on a rank, the time goes into reading weights, which no cut shortens."""
 
 _CONVOLUTIONS = flops.CONVOLUTIONS + flops.TRANSPOSED_CONVOLUTIONS
 _BY_ROWS = [F.linear, F.bilinear, *flops.PRODUCTS, *flops.ADDED_PRODUCTS]
+
+
+def is_settled(input: Any, is_asked: bool) -> bool:
+    """The quick answer for most calls: the input is an evenly split batch, or too small to think about."""
+    if not isinstance(input, GlobalTensor):
+        return (
+            not is_asked
+            and isinstance(input, Tensor)
+            and input.ndim > 1
+            and input.numel() < _FEWEST_PLACES**2
+        )
+    cuts = input.global_layout.cuts
+    return len(cuts) == 1 and 0 in cuts and max(cuts[0]) * len(cuts[0]) <= _TOLERABLE * sum(cuts[0])
+
+
+def pays(func: Any, input: Tensor, args: Sequence[Any], ranks: int) -> bool:
+    """Whether a call is large enough to have its input cut, and so to start the layers after it that way.
+
+    One whose sample is cut already only has to be worth a collective.
+    """
+    price, (work, places) = price_on(input.device.type), _estimate(func, input, args)
+    cuts = _cuts(input)
+    if cuts.keys() - {0} or (cuts and spec_of(input).sharding.cycles > 1):  # type: ignore[arg-type]
+        return work >= price.per_collective
+    present = math.prod(max(extents) / sum(extents) for extents in cuts.values())
+    cost = _COLLECTIVES_PER_LAYER * price.per_collective + input.nbytes / ranks * price.per_byte
+    return places >= _FEWEST_PLACES * ranks and work * (present - 1 / ranks) >= cost
+
+
+def _estimate(func: Any, input: Tensor, args: Sequence[Any]) -> tuple[int, int]:
+    """A call's flops, and its number of tokens or pixels."""
+    other = (
+        args[2 if func in flops.ADDED_PRODUCTS else 1]
+        if len(args) > 1 + (func in flops.ADDED_PRODUCTS)
+        else None
+    )
+    if not isinstance(other, Tensor) or not input.numel() or other.ndim < 2 or func is F.embedding:
+        return 0, 0
+    if func in _CONVOLUTIONS:
+        stride = args[3] if len(args) > 3 and func in flops.CONVOLUTIONS else 1
+        steps = stride ** (input.ndim - 2) if isinstance(stride, int) else math.prod(stride)
+        places = input.numel() // input.shape[1] // max(steps, 1)
+        return 2 * places * other.numel(), places
+    if func is F.scaled_dot_product_attention:
+        return 4 * input.numel() * other.shape[-2], input.shape[0] * input.shape[-2]
+    width = (
+        4 * input.shape[-1]
+        if func is F.multi_head_attention_forward
+        else other.shape[-1 - (func is F.linear)]
+    )
+    return 2 * input.numel() * width, input.numel() // input.shape[-1]
 
 
 def part_dims(func: Any, tensor: Tensor) -> list[int]:
@@ -45,17 +101,20 @@ def choose(tensor: Tensor, batch: int, samples: int, parts: Sequence[int], ranks
     shares = {dim: _share(tensor.shape[dim], ranks) for dim in parts if tensor.shape[dim] > 1}
     if not shares or not tensor.numel():
         return None
-    best = min(shares.values())
-    if not isinstance(tensor, GlobalTensor) or not tensor.global_layout.cuts or is_stored(tensor):
-        if _share(samples, ranks) <= _CLOSE * best:
-            return None
-    else:
-        cuts, best = tensor.global_layout.cuts, min(best, _share(tensor.shape[batch], ranks))
-        present = math.prod(max(extents) / sum(extents) for extents in cuts.values())
+    best, cuts = min(shares.values()), _cuts(tensor)
+    if not cuts and _share(samples, ranks) <= _CLOSE * best:
+        return None
+    if cuts:
+        shares = {batch: _share(tensor.shape[batch], ranks)} | shares
+        best, present = min(shares.values()), math.prod(max(each) / sum(each) for each in cuts.values())
         if cuts.keys() <= {batch, *parts} and present <= _TOLERABLE * best:
             return None
-        shares = {batch: _share(tensor.shape[batch], ranks)} | shares
     return next(dim for dim, share in shares.items() if share <= _CLOSE * best)
+
+
+def _cuts(tensor: Tensor) -> dict[int, tuple[int, ...]]:
+    is_split = isinstance(tensor, GlobalTensor) and tensor.numel() and not is_stored(tensor)
+    return tensor.global_layout.cuts if is_split else {}  # type: ignore[attr-defined]
 
 
 def _share(units: int, ranks: int) -> float:
@@ -67,13 +126,15 @@ def evenly(tensor: Tensor, dim: int, home: Placement) -> Sharding:
     return Sharding(Layout.of(home.with_type(tensor.device.type), [split(dim)] * home.ndim, tensor.shape))
 
 
-def goes_by_batch(query: Tensor, ranks: int) -> bool:
-    """Whether attention is as well served by its samples, and is not cut otherwise already."""
+def is_left_alone(query: Tensor, ranks: int) -> bool:
+    """Whether attention is well served by its samples, or by the heads that are split already."""
     if query.ndim != 4 or not query.numel():
         return True
-    samples, *parts = (_share(units, ranks) for units in query.shape[:3])
-    cuts = query.global_layout.cuts if isinstance(query, GlobalTensor) else {}
-    return samples <= _CLOSE * min(parts) and cuts.keys() <= {0}
+    cuts, (samples, *parts) = _cuts(query), [_share(units, ranks) for units in query.shape[:3]]
+    if not cuts:
+        return samples <= _CLOSE * min(parts)
+    present = math.prod(max(extents) / sum(extents) for extents in cuts.values())
+    return cuts.keys() <= {0, 1} and present <= _TOLERABLE * min(samples, *parts)
 
 
 def attention(
@@ -88,37 +149,35 @@ def attention(
     is_causal: bool = False,
     **options: Any,
 ) -> Tensor | None:
-    """`scaled_dot_product_attention` by heads or by queries, or None if the batch serves as well.
+    """`scaled_dot_product_attention` by heads or by queries, or None if it is to run as its operands lie.
 
-    By heads, queries, keys, values and the result swap their tokens for heads, as in Ulysses. By queries, keys
-    and values are gathered. Of the two, the one that sends less is taken if both are well balanced.
+    By heads, queries, keys, values and the result swap their tokens for heads, as in Ulysses. By queries,
+    keys and values are gathered. Of the two, the one that sends less is taken if both are well balanced.
     """
     ranks = len(home.flat)
-    if goes_by_batch(query, ranks) or not (key.ndim == value.ndim == 4 and key.numel()) or dropout_p:
+    if is_left_alone(query, ranks) or not (key.ndim == value.ndim == 4 and key.numel()) or dropout_p:
         return None
     heads, length = query.shape[1:3]
-    had = spec_of(query).sharding if isinstance(query, GlobalTensor) and query.global_layout.cuts else None
     by_heads, by_queries = _share(heads, ranks), _share(length, ranks)
     if not query.is_cpu and (is_causal or attn_mask is not None or query.itemsize > 2):
         by_queries = 1.0  # Only the flash kernel has a rule for it.
     swapped, gathered = 4 * query.numel() // ranks, key.numel() + value.numel()
-    is_grouped = bool(options.get("enable_gqa")) and not (heads % key.shape[1] or heads % value.shape[1])
-    if by_heads <= by_queries * (_CLOSE if is_causal or swapped <= gathered else 1 / _CLOSE):
-        if is_grouped:
-            key, value = (each.repeat_interleave(heads // each.shape[1], 1) for each in (key, value))
-        query, key, value = (
-            cut(t, evenly(t, 1, home)) if t.shape[1] == heads else t for t in (query, key, value)
-        )
-        result = attend(query, key, value, attn_mask, 0.0, is_causal, **options)
-        # An even cut is left to the next layer, which may want only a slice of the tokens.
-        if had is None or set(had.layout.cuts) != {2} or had == evenly(query, 2, home):
-            return result
-        return cut(result, had._replace(layout=replace(had.layout, shape=tuple(result.shape))).stored(False))
-    if choose(query, 0, 1, [2], ranks) is not None or (had is not None and set(had.layout.cuts) != {2}):
-        query = cut(query, evenly(query, 2, home))
-    if is_causal and attn_mask is None:  # The kernel would count each rank's queries from 0.
-        attn_mask, is_causal = (
-            torch.ones(length, key.shape[2], dtype=torch.bool, device=query.device).tril(),
-            False,
-        )
-    return attend(query, key, value, attn_mask, 0.0, is_causal, **options)
+    if by_heads > by_queries * (_CLOSE if is_causal or swapped < gathered else 1 / _CLOSE):
+        if _cuts(query).keys() != {2} or choose(query, 2, 1, [2], ranks) is not None:
+            query = cut(query, evenly(query, 2, home))
+        if is_causal and attn_mask is None:  # The kernel would count each rank's queries from 0.
+            everything = torch.ones(length, key.shape[2], dtype=torch.bool, device=query.device)
+            attn_mask, is_causal = everything.tril(), False
+        return attend(query, key, value, attn_mask, 0.0, is_causal, **options)
+
+    had = spec_of(query).sharding if _cuts(query).keys() == {2} else None  # type: ignore[arg-type]
+    parts = [query, key, value]
+    for at, part in enumerate(parts):
+        if options.get("enable_gqa") and part.shape[1] < heads and heads % part.shape[1] == 0:
+            part = part.repeat_interleave(heads // part.shape[1], 1)
+        parts[at] = cut(part, evenly(part, 1, home)) if part.shape[1] == heads else part
+    result = attend(*parts, attn_mask, 0.0, is_causal, **options)
+    # An even cut is left to the next layer, which may want only a slice of the tokens.
+    if had is None or had == evenly(query, 2, home):
+        return result
+    return cut(result, had._replace(layout=replace(had.layout, shape=tuple(result.shape))))

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -56,9 +57,7 @@ def test_random_convolutions(is_transposed):
             options["output_padding"] = [rng.randrange(step) for step in stride]
         function = getattr(F, f"conv{'_transpose' * is_transposed}{ndim}d")
         weights = [torch.randn(shape, dtype=torch.float64) for shape in [(4, 4 // groups, *kernel), (4,)]]
-        names = compare(
-            lambda *t: function(*t, **options), image(rng, ndim), rng.randrange(ndim) + 2, *weights
-        )  # noqa: B023
+        names = compare(partial(function, **options), image(rng, ndim), rng.randrange(ndim) + 2, *weights)
         seen.update(*names or ())
     assert seen == {"halo", "halo_sum"}
 
@@ -80,7 +79,7 @@ def test_random_pooling():
         function, x = getattr(F, f"{kind}_pool{ndim}d"), image(rng, ndim)
         if kind == "max" and min(x.shape[2:]) < 2 * kernel:  # A window may then lie wholly in the padding.
             options["dilation"] = 1
-        names = compare(lambda x: function(x, kernel, **options), x, rng.randrange(ndim) + 2)  # noqa: B023
+        names = compare(partial(function, kernel_size=kernel, **options), x, rng.randrange(ndim) + 2)
         seen.update(names[0] if names else ())
     assert seen == {"halo"}
 

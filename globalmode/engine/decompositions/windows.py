@@ -1,6 +1,7 @@
 """Ops that slide a window along a split dimension of space or time: each rank fetches a halo of rows.
 
-The result is cut evenly, however the input was. So tensors of one size have one cut, as skip connections need.
+The result is cut evenly, however the input was. So tensors of one size have one cut, which skip
+connections need.
 """
 
 import math

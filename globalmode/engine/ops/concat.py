@@ -36,6 +36,8 @@ def cat(op: Op, args: Args, kwargs: Kwargs) -> Any:
     dim %= pattern.ndim
     if dim not in pattern.global_layout.cuts or len({t.device for t in tensors}) > 1:
         return compute(op, args, kwargs)
+    if dim and _is_next_token(tensors, dim):
+        return compute(op, args, kwargs)
     op_log.mark(op)
 
     inputs = [
@@ -66,6 +68,17 @@ def cat(op: Op, args: Args, kwargs: Kwargs) -> Any:
     if world.rank() not in source.placement:
         return wrap(spec.empty(), spec)
     return wrap(spec.conform(torch.cat(pieces, dim).to(spec.dtype)), spec)
+
+
+def _is_next_token(tensors: Sequence[Tensor], dim: int) -> bool:
+    """Whether one whole row joins a long run, as in a decoder's cache.
+
+    Left split, that would be cut anew and gathered for every token. By its rule it is gathered once.
+    """
+    first, *rest = tensors
+    if len(rest) != 1 or first.ndim != rest[0].ndim or first.shape[dim] < 2 or rest[0].shape[dim] != 1:
+        return False
+    return not (isinstance(rest[0], GlobalTensor) and rest[0].global_layout.cuts)
 
 
 def _without(shape: Sequence[int], dim: int) -> list[int]:

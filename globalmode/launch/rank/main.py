@@ -28,7 +28,7 @@ def run_script(job: Job) -> None:
     from globalmode.script import runner
 
     if job.within_samples is not None:
-        os.environ["GLOBALMODE_WITHIN_SAMPLES"] = str(int(job.within_samples == "on"))
+        os.environ["GLOBALMODE_WITHIN_SAMPLES"] = {"auto": "", "on": "1", "off": "0"}[job.within_samples]
     if job.shards_weights:
         sharding.enable()
     if job.fuse:

@@ -161,7 +161,7 @@ class Builder:
         tensors = operands(call.args, call.kwargs)
         if call.func in sources.UNINITIALISED or call.func in (Tensor.new, Tensor.cuda):
             return None
-        if self.block.within_samples and call.func is F.scaled_dot_product_attention:
+        if self.block.within_samples is not False and call.func is F.scaled_dot_product_attention:
             spread = [t for t in (*tensors, *call.results) if isinstance(t, GlobalTensor)]
             if any(set(tensor.global_layout.cuts) - {0} for tensor in spread):
                 return None
