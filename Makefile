@@ -28,6 +28,7 @@ bench: .venv/.dev
 	$(RUN) -n 2 --device cpu -m benchmarks.steady
 	for ranks in 2 4 8; do $(RUN) -n $$ranks --device cpu -m benchmarks.traffic || exit; done
 	$(BIN)/python -m benchmarks.traffic
+	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.leader
 	$(BIN)/python -m benchmarks.leader_steady
 	$(BIN)/python -m benchmarks.sharding

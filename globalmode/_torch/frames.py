@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 from globalmode.paths import PACKAGE
 
 _ENGINE_FUNCTION = "_engine_run_backward"  # the innermost Python while autograd works on the calling thread
+_MODULE_CALL = torch.nn.Module.__call__.__code__
 
 
 def _paths(*names: str) -> tuple[str, ...]:
@@ -94,3 +95,13 @@ def starting_loader() -> tuple["DataLoader[Any]", object] | None:
             return frame.f_locals["loader"], frame.f_locals["self"]
         frame = frame.f_back
     return None
+
+
+def outermost_module() -> str | None:
+    """The class of the module whose call this thread entered first, if it is in any."""
+    frame: FrameType | None = sys._getframe(1)
+    found = None
+    while frame is not None:
+        found = frame if frame.f_code is _MODULE_CALL else found
+        frame = frame.f_back
+    return None if found is None else type(found.f_locals["self"]).__name__

@@ -70,7 +70,15 @@ class Mapped:
     seconds: float
 
 
-Event = Collective | Fallback | Work | Replay | Refusal | Mapped
+@dataclass(frozen=True)
+class Spread:
+    """Heavy work had its input cut, within this outermost module if there is one."""
+
+    module: str | None
+    how: str
+
+
+Event = Collective | Fallback | Work | Replay | Refusal | Mapped | Spread
 
 
 class Listener(Protocol):

@@ -29,6 +29,7 @@ from globalmode._torch import (
     Op,
     any_requires_grad,
     count_dispatch_modes,
+    frames,
     is_jit_tracing,
     no_torch_function,
     unseen,
@@ -382,8 +383,10 @@ def exchange(value: Any) -> list[Any]:
 
 
 @_command
-def report(*, fallback: str | None = None, flops: int = 0) -> None:
-    """Tell `trace()` of work that every rank did whole, outside the engine. Ask `is_traced` first."""
+def report(*, fallback: str | None = None, flops: int = 0, spread: str | None = None) -> None:
+    """Tell `trace()` of work that ran whole outside the engine, or of how some is spread. Ask `is_traced`."""
+    if spread is not None:
+        tracing.emit(tracing.Spread(frames.outermost_module(), spread))
     if fallback is not None:
         tracing.record_fallback(fallback)
     if flops:

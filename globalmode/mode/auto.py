@@ -233,6 +233,7 @@ def split_batch(
     assert home is not None
     with _torch.no_torch_function():
         if len(home.flat) > 1 and (found := find_batch(func, args, kwargs)):
+            within_samples.report("samples", len(home.flat))
             return [
                 (t, n, _borrowed(t, between_samples(home, t.device.type, tuple(t.shape), dim, n)))
                 for t, dim, n in found
@@ -292,6 +293,7 @@ def _split_parts(
         dim = within_samples.choose(tensor, batch[1], _samples(tensor, batch[1]), parts, len(home.flat))
         if dim is None:
             return None
+        within_samples.report(within_samples.name_of_part(func, tensor, dim), len(home.flat))
         return [(tensor, tensor.shape[dim], _borrowed(tensor, within_samples.evenly(tensor, dim, home)))]
 
 

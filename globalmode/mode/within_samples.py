@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from globalmode.dispatch import GlobalTensor, flops
+from globalmode.engine import commands
 from globalmode.layouts import Layout, Placement
 from globalmode.layouts.prices import price_on
 from globalmode.sbp import split
@@ -24,7 +25,7 @@ from globalmode.tensor.sharding import Sharding
 _CLOSE = 1.2
 """A cut that sends less is chosen, unless it gives the busiest rank this many times the work of another."""
 _TOLERABLE = 1.35
-"""A cut that a tensor has already is kept up to this ratio."""
+"""A cut that a tensor has already is kept up to this ratio, and so is one of heads."""
 _COLLECTIVES_PER_LAYER = 10
 """What a layer of a split sample costs in latency, with the host's time for its lighter ops."""
 _FEWEST_PLACES = 64
@@ -96,20 +97,27 @@ def part_dims(func: Any, tensor: Tensor) -> list[int]:
     return [*range(1, tensor.ndim - 1), 0] if func in _BY_ROWS else []
 
 
+def name_of_part(func: Any, tensor: Tensor, dim: int) -> str:
+    if func not in _CONVOLUTIONS:
+        return "tokens" if dim or tensor.ndim == 2 or func is F.multi_head_attention_forward else "samples"
+    names = ["time steps"] if tensor.ndim == 3 else ["frames", "rows", "columns"]
+    return names[dim - tensor.ndim] if dim else "samples"
+
+
 def choose(tensor: Tensor, batch: int, samples: int, parts: Sequence[int], ranks: int) -> int | None:
     """The dimension along which to cut the tensor evenly, or None to leave it as a batch would be left."""
-    shares = {dim: _share(tensor.shape[dim], ranks) for dim in parts if tensor.shape[dim] > 1}
+    shares = {dim: share(tensor.shape[dim], ranks) for dim in parts if tensor.shape[dim] > 1}
     if not shares or not tensor.numel():
         return None
     best, cuts = min(shares.values()), _cuts(tensor)
-    if not cuts and _share(samples, ranks) <= _CLOSE * best:
+    if not cuts and share(samples, ranks) <= _CLOSE * best:
         return None
     if cuts:
-        shares = {batch: _share(tensor.shape[batch], ranks)} | shares
+        shares = {batch: share(tensor.shape[batch], ranks)} | shares
         best, present = min(shares.values()), math.prod(max(each) / sum(each) for each in cuts.values())
         if cuts.keys() <= {batch, *parts} and present <= _TOLERABLE * best:
             return None
-    return next(dim for dim, share in shares.items() if share <= _CLOSE * best)
+    return next(dim for dim, own in shares.items() if own <= _CLOSE * best)
 
 
 def _cuts(tensor: Tensor) -> dict[int, tuple[int, ...]]:
@@ -117,7 +125,7 @@ def _cuts(tensor: Tensor) -> dict[int, tuple[int, ...]]:
     return tensor.global_layout.cuts if is_split else {}  # type: ignore[attr-defined]
 
 
-def _share(units: int, ranks: int) -> float:
+def share(units: int, ranks: int) -> float:
     """The busiest rank's."""
     return -(-units // ranks) / units
 
@@ -130,11 +138,30 @@ def is_left_alone(query: Tensor, ranks: int) -> bool:
     """Whether attention is well served by its samples, or by the heads that are split already."""
     if query.ndim != 4 or not query.numel():
         return True
-    cuts, (samples, *parts) = _cuts(query), [_share(units, ranks) for units in query.shape[:3]]
+    cuts, (samples, *parts) = _cuts(query), [share(units, ranks) for units in query.shape[:3]]
     if not cuts:
         return samples <= _CLOSE * min(parts)
     present = math.prod(max(extents) / sum(extents) for extents in cuts.values())
     return cuts.keys() <= {0, 1} and present <= _TOLERABLE * min(samples, *parts)
+
+
+def goes_by_heads(
+    query: Tensor, key: Tensor, value: Tensor, ranks: int, *, is_causal: bool, has_rule_by_queries: bool
+) -> bool:
+    """By heads, queries, keys, values and the result swap their tokens for heads, as in Ulysses.
+
+    By queries, keys and values are gathered. If both are well balanced, the one that sends less is taken.
+    """
+    by_heads, by_queries = share(query.shape[1], ranks), share(query.shape[2], ranks)
+    sends_less = 4 * query.numel() < ranks * (key.numel() + value.numel())
+    if not has_rule_by_queries:
+        return True
+    return by_heads <= by_queries * (_TOLERABLE if is_causal or sends_less else 1 / _CLOSE)
+
+
+def report(how: str, ranks: int) -> None:
+    if commands.is_traced():
+        commands.report(spread=f"by {how}, over {ranks} ranks")
 
 
 def attention(
@@ -149,20 +176,16 @@ def attention(
     is_causal: bool = False,
     **options: Any,
 ) -> Tensor | None:
-    """`scaled_dot_product_attention` by heads or by queries, or None if it is to run as its operands lie.
-
-    By heads, queries, keys, values and the result swap their tokens for heads, as in Ulysses. By queries,
-    keys and values are gathered. Of the two, the one that sends less is taken if both are well balanced.
-    """
+    """`scaled_dot_product_attention` by heads or by queries, or None if it is to run as its operands lie."""
     ranks = len(home.flat)
     if is_left_alone(query, ranks) or not (key.ndim == value.ndim == 4 and key.numel()) or dropout_p:
         return None
     heads, length = query.shape[1:3]
-    by_heads, by_queries = _share(heads, ranks), _share(length, ranks)
-    if not query.is_cpu and (is_causal or attn_mask is not None or query.itemsize > 2):
-        by_queries = 1.0  # Only the flash kernel has a rule for it.
-    swapped, gathered = 4 * query.numel() // ranks, key.numel() + value.numel()
-    if by_heads > by_queries * (_CLOSE if is_causal or swapped < gathered else 1 / _CLOSE):
+    is_flash = not is_causal and attn_mask is None and query.itemsize == 2
+    if not goes_by_heads(
+        query, key, value, ranks, is_causal=is_causal, has_rule_by_queries=query.is_cpu or is_flash
+    ):
+        report("queries, for attention", ranks)
         if _cuts(query).keys() != {2} or choose(query, 2, 1, [2], ranks) is not None:
             query = cut(query, evenly(query, 2, home))
         if is_causal and attn_mask is None:  # The kernel would count each rank's queries from 0.
@@ -171,12 +194,18 @@ def attention(
         return attend(query, key, value, attn_mask, 0.0, is_causal, **options)
 
     had = spec_of(query).sharding if _cuts(query).keys() == {2} else None  # type: ignore[arg-type]
-    parts = [query, key, value]
-    for at, part in enumerate(parts):
-        if options.get("enable_gqa") and part.shape[1] < heads and heads % part.shape[1] == 0:
-            part = part.repeat_interleave(heads // part.shape[1], 1)
-        parts[at] = cut(part, evenly(part, 1, home)) if part.shape[1] == heads else part
-    result = attend(*parts, attn_mask, 0.0, is_causal, **options)
+    report("heads, for attention", ranks)
+
+    def by_heads(part: Tensor) -> Tensor:
+        count = part.shape[1]
+        if count == heads or count % ranks == 0:  # Shared heads travel once, if they divide as the others do.
+            part = cut(part, evenly(part, 1, home))
+        if not (options.get("enable_gqa") and count < heads and heads % count == 0):
+            return part
+        part = part.repeat_interleave(heads // count, 1)
+        return part if count % ranks == 0 else cut(part, evenly(part, 1, home))
+
+    result = attend(*map(by_heads, (query, key, value)), attn_mask, 0.0, is_causal, **options)
     # An even cut is left to the next layer, which may want only a slice of the tokens.
     if had is None or had == evenly(query, 2, home):
         return result

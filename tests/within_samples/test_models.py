@@ -7,6 +7,9 @@ import torch
 
 import globalmode as gm
 from globalmode import sbp
+from globalmode.comm import tracing
+from globalmode.launch.report.page import render
+from globalmode.launch.report.tally import Tally
 from tests.core.support import same
 from tests.harness import on_leader, on_ranks
 from tests.within_samples.models import MODELS
@@ -27,7 +30,7 @@ def test_the_busiest_rank_does_little_more_than_a_quarter(name):
         expected = call()
         with gm.global_mode(within_samples=True), gm.trace() as log:
             same(call(), expected, atol=2e-5, rtol=1e-4)
-    assert log.own_flops <= 0.28 * log.flops and not log.fallbacks
+    assert log.own_flops <= 0.3 * log.flops and not log.fallbacks
 
 
 def check_training(name, shard):
@@ -78,6 +81,29 @@ def test_other_lengths_and_batches_after_a_program():
         expected = net.generate(ids, max_new_tokens=6, do_sample=False)
         with gm.global_mode(within_samples=True):
             same(net.generate(ids, max_new_tokens=6, do_sample=False), expected)
+
+
+@on_ranks(2)
+def test_unasked_only_large_work_is_cut_and_a_cache_is_gathered_once():
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    config = LlamaConfig(64, 512, 512, num_hidden_layers=1, num_attention_heads=4, num_key_value_heads=2)
+    net, ids = LlamaForCausalLM(config).eval(), torch.randint(64, (1, 600))
+    tally = Tally()
+    with torch.no_grad():
+        expected = net(torch.cat([ids, ids[:, :2]], 1)).logits[:, -1:]
+        with gm.global_mode(), gm.trace() as short:
+            net(ids[:, :100])
+        with gm.global_mode():
+            with tracing.only(tally):
+                cache = net(ids).past_key_values
+            net(ids[:, :1], past_key_values=cache)
+            with gm.trace() as later:
+                actual = net(ids[:, 1:2], past_key_values=cache).logits
+    same(actual, expected)
+    assert not short.collectives and not later.collectives
+    assert tally.own_flops * 2 == tally.flops
+    assert "LlamaForCausalLM</td><td>by tokens, over 2 ranks; by heads, for attention" in render("", [tally])
 
 
 @on_ranks(2)

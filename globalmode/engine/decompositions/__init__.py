@@ -7,7 +7,7 @@ or from pieces, with the functions in `helpers`. It returns NotImplemented to le
 to its rule or to the fallback. What it decides must rest on whole values and whole-tensor metadata,
 never on a rank's own piece.
 
-Register one with `registry.decomposes`, and import its module here.
+Register one with `decomposition_table.decomposes`, and import its module here.
 """
 
 from globalmode.engine.decompositions import (  # noqa: F401
@@ -21,4 +21,4 @@ from globalmode.engine.decompositions import (  # noqa: F401
     reductions,
     spatial,
 )
-from globalmode.engine.decompositions.registry import DECOMPOSITIONS as DECOMPOSITIONS
+from globalmode.engine.propagation.decomposition_table import DECOMPOSITIONS as DECOMPOSITIONS

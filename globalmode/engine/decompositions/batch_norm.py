@@ -8,7 +8,7 @@ from torch import Tensor
 
 from globalmode.engine.decompositions.helpers import accumulator, is_cut, summed
 from globalmode.engine.decompositions.reductions import moments
-from globalmode.engine.decompositions.registry import decomposes
+from globalmode.engine.propagation.decomposition_table import decomposes
 from globalmode.rules.factors import tensors
 
 aten = torch.ops.aten

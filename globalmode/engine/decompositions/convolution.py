@@ -8,8 +8,8 @@ from torch import Tensor
 
 from globalmode.boxing.halos import Span
 from globalmode.engine.decompositions.helpers import assembled
-from globalmode.engine.decompositions.registry import decomposes
 from globalmode.engine.decompositions.windows import Windows, along, cut_in_space, results_of, with_value
+from globalmode.engine.propagation.decomposition_table import decomposes
 from globalmode.rules.convolution import count_flops
 from globalmode.tensor.pieces import piece_in
 from globalmode.tensor.spec import make_spec

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from globalmode.engine.decompositions.helpers import accumulator, summed
 from globalmode.engine.decompositions.reductions import moments
-from globalmode.engine.decompositions.registry import decomposes
 from globalmode.engine.decompositions.windows import cut_in_space, results_of
+from globalmode.engine.propagation.decomposition_table import decomposes
 from globalmode.engine.propagation.results import ResultMeta
 
 aten = torch.ops.aten

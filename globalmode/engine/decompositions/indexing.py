@@ -14,7 +14,7 @@ from torch import Tensor
 
 from globalmode import _torch
 from globalmode.engine.decompositions.helpers import Rows, are_dense, assembled, is_cut, sharding_of
-from globalmode.engine.decompositions.registry import decomposes
+from globalmode.engine.propagation.decomposition_table import decomposes
 from globalmode.rules.factors import tensors
 from globalmode.rules.indexing import Subscript, is_mask
 from globalmode.tensor import lookups, strides

@@ -8,7 +8,7 @@ from torch import Tensor
 from globalmode import _torch
 from globalmode._torch import Op
 from globalmode.engine.decompositions.helpers import accumulator, is_cut, summed
-from globalmode.engine.decompositions.registry import decomposes_with_op
+from globalmode.engine.propagation.decomposition_table import decomposes_with_op
 from globalmode.rules.factors import tensors
 from globalmode.rules.losses import MEAN, NONE, SUM
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from globalmode.arguments import replaced
 from globalmode.engine.decompositions.helpers import Rows, assembled, is_cut, sharding_of
-from globalmode.engine.decompositions.registry import decomposes
+from globalmode.engine.propagation.decomposition_table import decomposes
 from globalmode.errors import LayoutError
 from globalmode.rules.recurrent import sequence_flops
 from globalmode.tensor.global_tensor import GlobalTensor

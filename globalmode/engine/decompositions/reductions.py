@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from globalmode.engine.decompositions.helpers import accumulator, is_cut, sharding_of, summaries, summed
-from globalmode.engine.decompositions.registry import decomposes
+from globalmode.engine.propagation.decomposition_table import decomposes
 from globalmode.rules.reductions import Dim, reduced_dims
 
 aten = torch.ops.aten

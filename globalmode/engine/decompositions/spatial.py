@@ -16,8 +16,8 @@ from globalmode._torch import Op
 from globalmode.boxing.halos import Span
 from globalmode.comm import world
 from globalmode.engine.decompositions.helpers import assembled, is_cut, sharding_of
-from globalmode.engine.decompositions.registry import decomposes_with_op
 from globalmode.engine.decompositions.windows import Windows, along, cut_in_space, results_of, with_value
+from globalmode.engine.propagation.decomposition_table import decomposes_with_op
 from globalmode.layouts import Layout
 from globalmode.tensor.pieces import piece_in
 from globalmode.tensor.sharding import Sharding

@@ -16,8 +16,8 @@ from globalmode.arguments import Args, Kwargs, replaced, substituted
 from globalmode.cache import Cache
 from globalmode.comm import world
 from globalmode.engine import alignment, half_sums, sharded_weights, value_checks
-from globalmode.engine.decompositions import DECOMPOSITIONS
 from globalmode.engine.placements import shared_placement
+from globalmode.engine.propagation.decomposition_table import DECOMPOSITIONS
 from globalmode.engine.propagation.results import ResultMeta, UnknownResults, infer
 from globalmode.engine.propagation.strategies import Strategy, choose
 from globalmode.layouts import Layout, Placement

@@ -103,6 +103,10 @@ def render(command: str, tallies: Sequence[Tally]) -> str:
 <i class="key split"></i> this rank's part of the split work,
 <i class="key whole"></i> work that was not split.</p>
 {_ranks(tallies)}
+<h2>How each model was spread</h2>
+<p class="dim">The cuts that were chosen for its convolutions, matmuls and attention. A model that was only
+given inputs that were split already is not listed.</p>
+{_spreads(tallies[0])}
 <h2>Collectives</h2>
 <p class="dim">By source line, most bytes first. Bytes are summed over the ranks.</p>
 {_sites(collectives, "Collective", "Moved", size)}
@@ -154,6 +158,11 @@ def _sites(sites: Sequence[Site], name: str, amount: str, show: Callable[[int], 
     headings = list(filter(None, ["Line", name, "Calls", amount]))
     rest = f'<p class="dim">And {len(sites) - MOST_ROWS:,} cheaper lines.</p>' * (len(sites) > MOST_ROWS)
     return _table(headings, rows, numbers_from=len(headings) - 2) + rest
+
+
+def _spreads(tally: Tally) -> str:
+    rows = [[escape(module), escape("; ".join(ways))] for module, ways in tally.spreads.items()]
+    return _table(["Model", "Cut"], rows[:MOST_ROWS], numbers_from=2) if rows else "<p>None.</p>"
 
 
 def _replays(tally: Tally) -> str:

@@ -10,7 +10,7 @@ from types import FrameType
 from typing import Any
 
 from globalmode.comm.source_lines import SourceLine, is_machinery
-from globalmode.comm.tracing import Collective, Event, Mapped, Refusal, Replay, Work
+from globalmode.comm.tracing import Collective, Event, Mapped, Refusal, Replay, Spread, Work
 from globalmode.launch.tracebacks import COMMAND
 
 MOST_SITES = 2000
@@ -51,6 +51,8 @@ class Tally:
         self.unsplit: Sites = {}
         self.refusals: Sites = {}
         self.replays: dict[str, int] = {}
+        self.spreads: dict[str, list[str]] = {}
+        """By each model's class, the ways in which its work was cut."""
         self.cpu_seconds = 0.0
         self.peak_host_bytes = self.peak_device_bytes = 0
         self.items: list[int] = []
@@ -71,6 +73,9 @@ class Tally:
             _count(self.collectives, event.source, event.name, event.detail, event.bytes_sent)
         elif isinstance(event, Replay):
             self.replays[event.module] = self.replays.get(event.module, 0) + 1
+        elif isinstance(event, Spread):
+            ways = self.spreads.setdefault(event.module or "outside any module", [])
+            ways += [event.how] * (event.how not in ways)
         elif isinstance(event, Mapped):
             self.map_seconds += event.seconds
             for rank, (count, seconds) in event.loads.items():
