@@ -87,7 +87,8 @@ def test_other_lengths_and_batches_after_a_program():
 def test_unasked_only_large_work_is_cut_and_a_cache_is_gathered_once():
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    config = LlamaConfig(64, 512, 512, num_hidden_layers=1, num_attention_heads=4, num_key_value_heads=2)
+    sizes = {"hidden_size": 512, "intermediate_size": 512, "num_hidden_layers": 1, "num_attention_heads": 4}
+    config = LlamaConfig(vocab_size=64, num_key_value_heads=2, **sizes)
     net, ids = LlamaForCausalLM(config).eval(), torch.randint(64, (1, 600))
     tally = Tally()
     with torch.no_grad():
