@@ -7,7 +7,7 @@ Heavy work runs on the ranks of its weights if they are placed, and otherwise on
 
 from collections import deque
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 from weakref import ref
 
@@ -23,6 +23,7 @@ from globalmode.dispatch.torch_function import call
 from globalmode.engine import commands
 from globalmode.function_traits import TRAITS, traits_of
 from globalmode.layouts import Layout, Placement, balanced
+from globalmode.mode import within_samples
 from globalmode.mode.block import Block
 from globalmode.sbp import split
 from globalmode.tensor.metadata import is_foreign, is_stored
@@ -153,13 +154,21 @@ def _samples(tensor: Tensor, dim: int) -> int:
 
 
 def _heavy(block: Block, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    if _is_shared_out(block, args):
+    if _is_shared_out(block, args) and not _cuts_samples(block, func, args):
         return call(func, args, kwargs)
     if sent := send_inputs(block, func, args, kwargs):
         args, kwargs = stages.with_copies(args, kwargs, sent)
+    if func is F.scaled_dot_product_attention and (home := _home_of_parts(block, func, args, kwargs)):
+        result = within_samples.attention(home, _borrowed, partial(_attend, block), *args, **kwargs)
+        if result is not None:
+            return result
     if split := [(whole, result) for whole, _, result in split_batch(block, func, args, kwargs)]:
         return call(func, *stages.with_copies(args, kwargs, split))
     return _counted(block, func, args, kwargs)
+
+
+def _attend(block: Block, *args: Any, **kwargs: Any) -> Any:
+    return _counted(block, F.scaled_dot_product_attention, args, kwargs)
 
 
 def _is_shared_out(block: Block, args: Any) -> bool:
@@ -214,6 +223,8 @@ def split_batch(
     block: Block, func: Any, args: Any, kwargs: dict[str, Any]
 ) -> list[tuple[Tensor, int | None, GlobalTensor]]:
     """Split heavy work unless it is split already. Gives each operand, its samples, and what replaces it."""
+    if (parts := _split_parts(block, func, args, kwargs)) is not None:
+        return parts
     tensors = operands(args, kwargs)
     spread = [tensor for tensor in tensors if isinstance(tensor, GlobalTensor)]
     if not all(map(is_whole, spread)) or not _may_choose(block, func):
@@ -222,6 +233,7 @@ def split_batch(
     assert home is not None
     with _torch.no_torch_function():
         if len(home.flat) > 1 and (found := find_batch(func, args, kwargs)):
+            within_samples.report("samples", len(home.flat))
             return [
                 (t, n, _borrowed(t, between_samples(home, t.device.type, tuple(t.shape), dim, n)))
                 for t, dim, n in found
@@ -236,20 +248,73 @@ def split_batch(
         ]
 
 
+def _cuts_samples(block: Block, func: Any, args: Any) -> bool:
+    """A quick look at whether the call's samples might have to be cut."""
+    if block.within_samples is False or len(args) <= (at := int(func in flops.ADDED_PRODUCTS)):
+        return False
+    with _torch.no_torch_function():
+        return not within_samples.is_settled(args[at], bool(block.within_samples)) and _may_choose(
+            block, func
+        )
+
+
+def _home_of_parts(block: Block, func: Any, args: Any, kwargs: dict[str, Any]) -> Placement | None:
+    """The ranks over which the call's samples may be cut, if they may."""
+    if not _cuts_samples(block, func, args):
+        return None
+    with _torch.no_torch_function():
+        tensors, input = operands(args, kwargs), args[func in flops.ADDED_PRODUCTS]
+        spread = [tensor for tensor in tensors if isinstance(tensor, GlobalTensor)]
+        home = spread[0].placement if spread else block.placement
+        assert home is not None
+        if not (isinstance(input, Tensor) and len(home.flat) > 1 and _are_ordinary(tensors)):
+            return None
+        # A weight that the user has split says how to share out the work.
+        if any(not t.placement.same_ranks(home) or (_is_weight(t) and not is_whole(t)) for t in spread):
+            return None
+        return (
+            home if block.within_samples or within_samples.pays(func, input, args, len(home.flat)) else None
+        )
+
+
+def _split_parts(
+    block: Block, func: Any, args: Any, kwargs: dict[str, Any]
+) -> list[tuple[Tensor, int | None, GlobalTensor]] | None:
+    """As `split_batch`, within samples. None leaves the call to that."""
+    if (home := _home_of_parts(block, func, args, kwargs)) is None:
+        return None
+    with _torch.no_torch_function():
+        batch, tensor = _batch(func, args, kwargs), args[func in flops.ADDED_PRODUCTS]
+        if batch is None or batch[0][0] is not tensor:
+            return None
+        if func is F.scaled_dot_product_attention:  # `_heavy` cuts it, along with its keys and values.
+            return None if within_samples.is_left_alone(tensor, len(home.flat)) else []
+        parts = within_samples.part_dims(func, tensor)
+        dim = within_samples.choose(tensor, batch[1], _samples(tensor, batch[1]), parts, len(home.flat))
+        if dim is None:
+            return None
+        within_samples.report(within_samples.name_of_part(func, tensor, dim), len(home.flat))
+        return [(tensor, tensor.shape[dim], _borrowed(tensor, within_samples.evenly(tensor, dim, home)))]
+
+
 def _are_ordinary(tensors: list[Tensor]) -> bool:
     return all(can_be_global(tensor) and not is_foreign(tensor) for tensor in tensors)
 
 
 def find_batch(func: Any, args: Any, kwargs: dict[str, Any]) -> list[tuple[Tensor, int, int]]:
     """The operands of heavy work to split: each with its dimension, and how many samples lie along that."""
-    try:
-        batch = _HEAVY[func](*args, **kwargs)
-    except (TypeError, AttributeError, IndexError):  # the call itself will say what is wrong
-        return []
+    batch = _batch(func, args, kwargs)
     if batch is None or not _are_ordinary(operands(args, kwargs)):
         return []
     tensors, dim = batch
     return [(t, dim, _samples(t, dim)) for t in tensors] if _samples(tensors[0], dim) > 1 else []
+
+
+def _batch(func: Any, args: Any, kwargs: dict[str, Any]) -> Batch:
+    try:
+        return _HEAVY[func](*args, **kwargs)
+    except (TypeError, AttributeError, IndexError):  # the call itself will say what is wrong
+        return None
 
 
 def _borrowed(tensor: Tensor, sharding: Sharding) -> GlobalTensor:
