@@ -53,6 +53,11 @@ class Placement:
     def with_type(self, type: str) -> "Placement":
         return self if type == self.type else Placement(type, self.ranks)
 
+    def in_rows(self, count: int) -> "Placement":
+        """The same ranks as a grid of `count` rows."""
+        length = len(self.flat) // count
+        return Placement(self.type, [self.flat[row * length :][:length] for row in range(count)])
+
     def same_ranks(self, other: "Placement") -> bool:
         return self.shape == other.shape and self.flat == other.flat
 

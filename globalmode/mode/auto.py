@@ -23,8 +23,10 @@ from globalmode.dispatch.torch_function import call
 from globalmode.engine import commands
 from globalmode.function_traits import TRAITS, traits_of
 from globalmode.layouts import Layout, Placement, balanced
-from globalmode.mode import within_samples
-from globalmode.mode.block import Block
+from globalmode.layouts.spreading import Way
+from globalmode.mode import split_attention, within_samples
+from globalmode.mode.block import Block, thread
+from globalmode.mode.within_samples import HeavyCall
 from globalmode.sbp import split
 from globalmode.tensor.metadata import is_foreign, is_stored
 from globalmode.tensor.sharding import Sharding
@@ -125,6 +127,7 @@ _HEAVY: dict[Any, Callable[..., Batch]] = {
     **dict.fromkeys(flops.RECURRENT_CELLS, _rows),
 }
 """The heavy functions, each with the way to find the batch among its arguments."""
+_WITHOUT_WEIGHTS = [F.scaled_dot_product_attention, *flops.PRODUCTS, *flops.ADDED_PRODUCTS]
 
 _flattened: deque[tuple[ref[Tensor], int]] = deque(maxlen=8)
 """The latest tensors whose first dimension was merged with others, and how many samples each holds."""
@@ -158,10 +161,9 @@ def _heavy(block: Block, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return call(func, args, kwargs)
     if sent := send_inputs(block, func, args, kwargs):
         args, kwargs = stages.with_copies(args, kwargs, sent)
-    if func is F.scaled_dot_product_attention and (home := _home_of_parts(block, func, args, kwargs)):
-        result = within_samples.attention(home, _borrowed, partial(_attend, block), *args, **kwargs)
-        if result is not None:
-            return result
+    if found := _attention_way(block, func, args, kwargs):
+        found[0].report(found[1])
+        return split_attention.run(*found, _borrowed, partial(_attend, block), *args, **kwargs)
     if split := [(whole, result) for whole, _, result in split_batch(block, func, args, kwargs)]:
         return call(func, *stages.with_copies(args, kwargs, split))
     return _counted(block, func, args, kwargs)
@@ -233,10 +235,12 @@ def split_batch(
     assert home is not None
     with _torch.no_torch_function():
         if len(home.flat) > 1 and (found := find_batch(func, args, kwargs)):
-            within_samples.report("samples", len(home.flat))
+            is_alone = (
+                len(found) == 1 and all(t is found[0][0] for t in spread) and not _has_gradients(tensors)
+            )
+            is_alone &= block.within_samples is not False
             return [
-                (t, n, _borrowed(t, between_samples(home, t.device.type, tuple(t.shape), dim, n)))
-                for t, dim, n in found
+                (t, n, _borrowed(t, _by_samples(home, t, dim, n, is_alone=is_alone))) for t, dim, n in found
             ]
         if spread or len(home.flat) == world.world_size() or not _are_ordinary(tensors):
             return []
@@ -258,43 +262,82 @@ def _cuts_samples(block: Block, func: Any, args: Any) -> bool:
         )
 
 
-def _home_of_parts(block: Block, func: Any, args: Any, kwargs: dict[str, Any]) -> Placement | None:
-    """The ranks over which the call's samples may be cut, if they may."""
+def _to_cut(block: Block, func: Any, args: Any, kwargs: dict[str, Any]) -> HeavyCall | None:
+    """The call, if its samples may be cut. Use this with torch functions off."""
     if not _cuts_samples(block, func, args):
         return None
+    tensors, input = operands(args, kwargs), args[func in flops.ADDED_PRODUCTS]
+    if not (isinstance(input, Tensor) and _are_ordinary(tensors)):
+        return None
+    spread = [tensor for tensor in tensors if isinstance(tensor, GlobalTensor)]
+    # A layer runs on the placement of its global weights. Any other operand can follow the input.
+    is_layer = func not in _WITHOUT_WEIGHTS
+    weights = [t for t in spread if t is not input and (is_layer or _is_weight(t) or is_stored(t))]
+    assert block.placement is not None
+    home = (weights or spread)[0].placement if spread else block.placement
+    if not weights and home.flat == block.placement.flat:
+        home = block.placement
+    if len(home.flat) == 1 or any(tensor.placement.flat != home.flat for tensor in spread):
+        return None
+    if any(_is_weight(t) and not is_whole(t) for t in spread):  # The user has said how to share out the work.
+        return None
+    may_use_grid = not (weights or _has_gradients(tensors))
+    return HeavyCall(func, args, input, home, bool(block.within_samples), may_use_grid)
+
+
+def _has_gradients(tensors: list[Tensor]) -> bool:
+    """Such work stays off a grid, since a program with gradients needs all its tensors on one placement."""
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+
+def _attention_way(
+    block: Block, func: Any, args: Any, kwargs: dict[str, Any]
+) -> tuple[HeavyCall, Way] | None:
+    """How to cut a call of attention within its samples, if it is one and should be."""
+    if func is not F.scaled_dot_product_attention:
+        return None
     with _torch.no_torch_function():
-        tensors, input = operands(args, kwargs), args[func in flops.ADDED_PRODUCTS]
-        spread = [tensor for tensor in tensors if isinstance(tensor, GlobalTensor)]
-        home = spread[0].placement if spread else block.placement
-        assert home is not None
-        if not (isinstance(input, Tensor) and len(home.flat) > 1 and _are_ordinary(tensors)):
+        if _batch(func, args, kwargs) is None or (heavy := _to_cut(block, func, args, kwargs)) is None:
             return None
-        # A weight that the user has split says how to share out the work.
-        if any(not t.placement.same_ranks(home) or (_is_weight(t) and not is_whole(t)) for t in spread):
+        try:
+            way = split_attention.choose(heavy, *args, **kwargs)
+        except (TypeError, AttributeError):  # the call itself will say what is wrong
             return None
-        return (
-            home if block.within_samples or within_samples.pays(func, input, args, len(home.flat)) else None
-        )
+        return None if way.dim is None else (heavy, way)
 
 
 def _split_parts(
     block: Block, func: Any, args: Any, kwargs: dict[str, Any]
 ) -> list[tuple[Tensor, int | None, GlobalTensor]] | None:
     """As `split_batch`, within samples. None leaves the call to that."""
-    if (home := _home_of_parts(block, func, args, kwargs)) is None:
-        return None
+    if func is F.scaled_dot_product_attention:  # `_heavy` cuts it, along with its keys and values.
+        return [] if _attention_way(block, func, args, kwargs) else None
     with _torch.no_torch_function():
-        batch, tensor = _batch(func, args, kwargs), args[func in flops.ADDED_PRODUCTS]
+        if (heavy := _to_cut(block, func, args, kwargs)) is None:
+            return None
+        tensor, batch = heavy.input, _batch(func, args, kwargs)
         if batch is None or batch[0][0] is not tensor:
             return None
-        if func is F.scaled_dot_product_attention:  # `_heavy` cuts it, along with its keys and values.
-            return None if within_samples.is_left_alone(tensor, len(home.flat)) else []
-        parts = within_samples.part_dims(func, tensor)
-        dim = within_samples.choose(tensor, batch[1], _samples(tensor, batch[1]), parts, len(home.flat))
-        if dim is None:
+        if (way := heavy.for_layer(batch[1], _samples(tensor, batch[1]))).dim is None:
             return None
-        within_samples.report(within_samples.name_of_part(func, tensor, dim), len(home.flat))
-        return [(tensor, tensor.shape[dim], _borrowed(tensor, within_samples.evenly(tensor, dim, home)))]
+        heavy.report(way)
+        sharding = heavy.sharding(tensor, way)
+        if way.groups > 1 and thread.mode is not None:
+            thread.mode.grids[way.groups] = sharding.layout.placement
+        return [(tensor, tensor.shape[way.dim], _borrowed(tensor, sharding))]
+
+
+def _by_samples(home: Placement, tensor: Tensor, dim: int, samples: int, *, is_alone: bool) -> Sharding:
+    """Once a batch has been cut on a grid, what else belongs to its samples goes to their rows of that.
+
+    Otherwise a denoiser's time embedding would lie on the first ranks, and be sent to the rest at each use.
+    """
+    kind, shape = tensor.device.type, tuple(tensor.shape)
+    grid = thread.mode.grids.get(samples) if thread.mode is not None and is_alone else None
+    if grid is not None and grid.flat == home.flat and dim == 0 and samples == shape[0]:
+        return within_samples.evenly(home.with_type(kind), shape, None, samples)
+    within_samples.report("samples", len(home.flat))
+    return between_samples(home, kind, shape, dim, samples)
 
 
 def _are_ordinary(tensors: list[Tensor]) -> bool:
@@ -320,6 +363,8 @@ def _batch(func: Any, args: Any, kwargs: dict[str, Any]) -> Batch:
 def _borrowed(tensor: Tensor, sharding: Sharding) -> GlobalTensor:
     if not isinstance(tensor, GlobalTensor):
         commands.compare(tensor)
+    elif not tensor.placement.same_ranks(sharding.layout.placement):
+        return redistribute.sent(tensor, sharding)
     return redistribute.borrowed(tensor, sharding)
 
 

@@ -94,6 +94,8 @@ class OpenBlocks(torch.overrides.TorchFunctionMode):
         """Whether the block can change with no block being opened or closed."""
         self.in_backward: Block | None = None
         """The block in which the running backward pass began."""
+        self.grids: dict[int, Placement] = {}
+        """By their number of samples, the grids on which batches have been cut. Only speed depends on it."""
 
     @property
     def block(self) -> Block:

@@ -6,26 +6,22 @@ shapes and layouts alone, and so is the same on every rank.
 """
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from globalmode.dispatch import GlobalTensor, flops
 from globalmode.engine import commands
 from globalmode.layouts import Layout, Placement
-from globalmode.layouts.prices import price_on
-from globalmode.sbp import split
+from globalmode.layouts.spreading import CLOSE, TOLERABLE, Way, decide, share
+from globalmode.sbp import broadcast, split
 from globalmode.tensor.metadata import is_stored, spec_of
 from globalmode.tensor.sharding import Sharding
 
-_CLOSE = 1.2
-"""A cut that sends less is chosen, unless it gives the busiest rank this many times the work of another."""
-_TOLERABLE = 1.35
-"""A cut that a tensor has already is kept up to this ratio, and so is one of heads."""
 _COLLECTIVES_PER_LAYER = 10
 """What a layer of a split sample costs in latency, with the host's time for its lighter ops."""
 _FEWEST_PLACES = 64
@@ -38,38 +34,135 @@ _BY_ROWS = [F.linear, F.bilinear, *flops.PRODUCTS, *flops.ADDED_PRODUCTS]
 def is_settled(input: Any, is_asked: bool) -> bool:
     """The quick answer for most calls: the input is an evenly split batch, or too small to think about."""
     if not isinstance(input, GlobalTensor):
-        return (
-            not is_asked
-            and isinstance(input, Tensor)
-            and input.ndim > 1
-            and input.numel() < _FEWEST_PLACES**2
-        )
+        is_small = isinstance(input, Tensor) and input.ndim > 1 and input.numel() < _FEWEST_PLACES**2
+        return is_small and not is_asked
     cuts = input.global_layout.cuts
-    return len(cuts) == 1 and 0 in cuts and max(cuts[0]) * len(cuts[0]) <= _TOLERABLE * sum(cuts[0])
+    return len(cuts) == 1 and 0 in cuts and busiest(cuts) * len(input.placement.flat) <= TOLERABLE
 
 
-def pays(func: Any, input: Tensor, args: Sequence[Any], ranks: int) -> bool:
-    """Whether a call is large enough to have its input cut, and so to start the layers after it that way.
+@dataclass
+class HeavyCall:
+    """A call whose samples may be cut among the ranks of `home`. Use it with torch functions off."""
 
-    One whose sample is cut already only has to be worth a collective.
-    """
-    price, (work, places) = price_on(input.device.type), _estimate(func, input, args)
-    cuts = _cuts(input)
-    if cuts.keys() - {0} or (cuts and spec_of(input).sharding.cycles > 1):  # type: ignore[arg-type]
-        return work >= price.per_collective
-    present = math.prod(max(extents) / sum(extents) for extents in cuts.values())
-    cost = _COLLECTIVES_PER_LAYER * price.per_collective + input.nbytes / ranks * price.per_byte
-    return places >= _FEWEST_PLACES * ranks and work * (present - 1 / ranks) >= cost
+    func: Any
+    args: Sequence[Any]
+    input: Tensor
+    home: Placement
+    is_asked: bool
+    may_use_grid: bool
+    """Whether the ranks may be viewed as samples x parts, which is another placement than `home`."""
+
+    def for_layer(self, batch: int, samples: int) -> Way:
+        """How to cut the input of anything but attention. `samples` lie along its dimension `batch`."""
+        shape, cuts = self.input.shape, self._cuts
+        parts = [dim for dim in _part_dims(self.func, len(shape)) if shape[dim] > 1]
+        if not parts or not shape.numel():
+            return Way(1)
+        groups = self._groups if batch == 0 and samples == shape[0] and 0 not in parts[:1] else 1
+        if not cuts:
+            ways = [Way(share(samples, self._ranks))]
+        else:
+            is_flattened = self.func in _BY_ROWS and len(cuts) > 1
+            can_keep = cuts.keys() <= {batch, *parts} and not (is_flattened and not _can_flatten(cuts))
+            ways = [self._as_it_lies(can_keep, groups), self._way(batch, 1)]
+        ways += [
+            self._way(dim, count) for count in sorted({groups, 1})[::-1] for dim in parts if dim or count == 1
+        ]
+        return self._decide(ways)
+
+    def for_attention(self, key: Tensor, value: Tensor, *, is_causal: bool, has_rule_by_queries: bool) -> Way:
+        """By heads (dimension 1), all four tensors swap their tokens for heads, as in Ulysses.
+
+        By queries (dimension 2), keys and values are gathered.
+        """
+        query, cuts = self.input, self._cuts
+        ways = [Way(share(len(query), self._ranks))]
+        if cuts:
+            ways = [self._as_it_lies(cuts.keys() <= {0, 1}, self._groups)]
+        for groups in sorted({self._groups, 1})[::-1]:
+            heads, queries = self._way(1, groups), self._way(2, groups)
+            sends_less = 4 * query.numel() < self._ranks // groups * (key.numel() + value.numel())
+            if not has_rule_by_queries:
+                ways.append(heads)
+            else:  # Under a causal mask the last queries have the most keys, and by queries all count.
+                ways += (
+                    [heads._replace(slack=TOLERABLE), queries]
+                    if is_causal or sends_less
+                    else [queries, heads]
+                )
+        return self._decide(ways)
+
+    def sharding(self, tensor: Tensor, way: Way) -> Sharding:
+        assert way.dim is not None
+        home = self.home.with_type(tensor.device.type)
+        return evenly(home, tuple(tensor.shape), way.dim, way.groups)
+
+    def report(self, way: Way) -> None:
+        if commands.is_traced():
+            assert way.dim is not None
+            part = _name_of_part(self.func, self.input.ndim, way.dim)
+            if way.groups > 1:
+                report(f"samples and {part}", f"{way.groups} x {self._ranks // way.groups}")
+            else:
+                report(part, self._ranks)
+
+    @property
+    def _ranks(self) -> int:
+        return len(self.home.flat)
+
+    @cached_property
+    def _cuts(self) -> dict[int, tuple[int, ...]]:
+        input = self.input
+        is_split = isinstance(input, GlobalTensor) and input.numel() and not is_stored(input)
+        return input.global_layout.cuts if is_split else {}  # type: ignore[attr-defined]
+
+    @cached_property
+    def _is_cut_within(self) -> bool:
+        return bool(self._cuts.keys() - {0} or (self._cuts and spec_of(self.input).sharding.cycles > 1))  # type: ignore[arg-type]
+
+    @cached_property
+    def _groups(self) -> int:
+        """Each group has one sample, since `linear` could not flatten several with their tokens."""
+        samples = len(self.input)
+        return samples if self.may_use_grid and samples < self._ranks and self._ranks % samples == 0 else 1
+
+    def _as_it_lies(self, can_keep: bool, groups: int) -> Way:
+        """A cut that the call cannot keep counts as none. So does one that sends more than a grid would."""
+        assert isinstance(self.input, GlobalTensor)
+        if groups > 1:
+            can_keep &= 0 in self._cuts
+        elif not self.may_use_grid:
+            can_keep &= self.input.placement.same_ranks(self.home)
+        return Way(busiest(self._cuts) if can_keep else 1, TOLERABLE)
+
+    def _way(self, dim: int, groups: int) -> Way:
+        """The first cut pays for the layers after it. A sample that is cut already only has to move."""
+        own = share(self.input.shape[dim], self._ranks // groups) / groups
+        if self._is_cut_within:
+            return Way(own, CLOSE, 1, 0, dim, groups)
+        return Way(own, CLOSE, _COLLECTIVES_PER_LAYER, self.input.nbytes / self._ranks, dim, groups)
+
+    def _decide(self, ways: Sequence[Way]) -> Way:
+        work: int | None = None
+        if not self.is_asked:
+            work, places = _estimate(self.func, self.input, self.args)
+            work *= self._is_cut_within or places >= _FEWEST_PLACES * self._ranks
+        return decide(ways, work, self.input.device.type)
+
+
+def busiest(cuts: dict[int, tuple[int, ...]]) -> float:
+    return math.prod(max(extents) / (sum(extents) or 1) for extents in cuts.values())
+
+
+def _can_flatten(cuts: dict[int, tuple[int, ...]]) -> bool:
+    return cuts.keys() == {0, 1} and set(cuts[0]) == {1}
 
 
 def _estimate(func: Any, input: Tensor, args: Sequence[Any]) -> tuple[int, int]:
     """A call's flops, and its number of tokens or pixels."""
-    other = (
-        args[2 if func in flops.ADDED_PRODUCTS else 1]
-        if len(args) > 1 + (func in flops.ADDED_PRODUCTS)
-        else None
-    )
-    if not isinstance(other, Tensor) or not input.numel() or other.ndim < 2 or func is F.embedding:
+    at = 1 + (func in flops.ADDED_PRODUCTS)
+    other = args[at] if len(args) > at else None
+    if not isinstance(other, Tensor) or other.ndim < 2 or func is F.embedding:
         return 0, 0
     if func in _CONVOLUTIONS:
         stride = args[3] if len(args) > 3 and func in flops.CONVOLUTIONS else 1
@@ -78,135 +171,40 @@ def _estimate(func: Any, input: Tensor, args: Sequence[Any]) -> tuple[int, int]:
         return 2 * places * other.numel(), places
     if func is F.scaled_dot_product_attention:
         return 4 * input.numel() * other.shape[-2], input.shape[0] * input.shape[-2]
-    width = (
-        4 * input.shape[-1]
-        if func is F.multi_head_attention_forward
-        else other.shape[-1 - (func is F.linear)]
-    )
+    is_four_layers = func is F.multi_head_attention_forward
+    width = 4 * input.shape[-1] if is_four_layers else other.shape[-1 - (func is F.linear)]
     return 2 * input.numel() * width, input.numel() // input.shape[-1]
 
 
-def part_dims(func: Any, tensor: Tensor) -> list[int]:
+def _part_dims(func: Any, ndim: int) -> list[int]:
     """The dimensions of a heavy call's input along which a sample may be cut, the best one first."""
     if func in _CONVOLUTIONS:  # Video models take frames apart, and rarely rows.
-        return sorted(range(2, tensor.ndim), key=lambda dim: dim != tensor.ndim - 2)
+        return sorted(range(2, ndim), key=lambda dim: dim != ndim - 2)
     if func is F.embedding:
-        return list(range(1, tensor.ndim))
+        return list(range(1, ndim))
     if func is F.multi_head_attention_forward:
         return [0]
-    return [*range(1, tensor.ndim - 1), 0] if func in _BY_ROWS else []
+    return [*range(1, ndim - 1), 0] if func in _BY_ROWS else []
 
 
-def name_of_part(func: Any, tensor: Tensor, dim: int) -> str:
+def _name_of_part(func: Any, ndim: int, dim: int) -> str:
+    if func is F.scaled_dot_product_attention:
+        return f"attention {'heads' if dim == 1 else 'queries'}"
     if func not in _CONVOLUTIONS:
-        return "tokens" if dim or tensor.ndim == 2 or func is F.multi_head_attention_forward else "samples"
-    names = ["time steps"] if tensor.ndim == 3 else ["frames", "rows", "columns"]
-    return names[dim - tensor.ndim] if dim else "samples"
+        return "tokens" if dim or ndim == 2 or func is F.multi_head_attention_forward else "samples"
+    names = ["time steps"] if ndim == 3 else ["frames", "rows", "columns"]
+    return names[dim - ndim] if dim else "samples"
 
 
-def choose(tensor: Tensor, batch: int, samples: int, parts: Sequence[int], ranks: int) -> int | None:
-    """The dimension along which to cut the tensor evenly, or None to leave it as a batch would be left."""
-    shares = {dim: share(tensor.shape[dim], ranks) for dim in parts if tensor.shape[dim] > 1}
-    if not shares or not tensor.numel():
-        return None
-    best, cuts = min(shares.values()), _cuts(tensor)
-    if not cuts and share(samples, ranks) <= _CLOSE * best:
-        return None
-    if cuts:
-        shares = {batch: share(tensor.shape[batch], ranks)} | shares
-        best, present = min(shares.values()), math.prod(max(each) / sum(each) for each in cuts.values())
-        if cuts.keys() <= {batch, *parts} and present <= _TOLERABLE * best:
-            return None
-    return next(dim for dim, own in shares.items() if own <= _CLOSE * best)
+@lru_cache(maxsize=1024)
+def evenly(home: Placement, shape: tuple[int, ...], dim: int | None, groups: int) -> Sharding:
+    """Cut along `dim`, by all ranks or within each of the `groups`. With None, a group's ranks are alike."""
+    part = broadcast if dim is None else split(dim)
+    if groups == 1:
+        return Sharding(Layout.of(home, [part] * home.ndim, shape))
+    return Sharding(Layout.of(home.in_rows(groups), [split(0), part], shape))
 
 
-def _cuts(tensor: Tensor) -> dict[int, tuple[int, ...]]:
-    is_split = isinstance(tensor, GlobalTensor) and tensor.numel() and not is_stored(tensor)
-    return tensor.global_layout.cuts if is_split else {}  # type: ignore[attr-defined]
-
-
-def share(units: int, ranks: int) -> float:
-    """The busiest rank's."""
-    return -(-units // ranks) / units
-
-
-def evenly(tensor: Tensor, dim: int, home: Placement) -> Sharding:
-    return Sharding(Layout.of(home.with_type(tensor.device.type), [split(dim)] * home.ndim, tensor.shape))
-
-
-def is_left_alone(query: Tensor, ranks: int) -> bool:
-    """Whether attention is well served by its samples, or by the heads that are split already."""
-    if query.ndim != 4 or not query.numel():
-        return True
-    cuts, (samples, *parts) = _cuts(query), [share(units, ranks) for units in query.shape[:3]]
-    if not cuts:
-        return samples <= _CLOSE * min(parts)
-    present = math.prod(max(extents) / sum(extents) for extents in cuts.values())
-    return cuts.keys() <= {0, 1} and present <= _TOLERABLE * min(samples, *parts)
-
-
-def goes_by_heads(
-    query: Tensor, key: Tensor, value: Tensor, ranks: int, *, is_causal: bool, has_rule_by_queries: bool
-) -> bool:
-    """By heads, queries, keys, values and the result swap their tokens for heads, as in Ulysses.
-
-    By queries, keys and values are gathered. If both are well balanced, the one that sends less is taken.
-    """
-    by_heads, by_queries = share(query.shape[1], ranks), share(query.shape[2], ranks)
-    sends_less = 4 * query.numel() < ranks * (key.numel() + value.numel())
-    if not has_rule_by_queries:
-        return True
-    return by_heads <= by_queries * (_TOLERABLE if is_causal or sends_less else 1 / _CLOSE)
-
-
-def report(how: str, ranks: int) -> None:
+def report(how: str, ranks: int | str) -> None:
     if commands.is_traced():
         commands.report(spread=f"by {how}, over {ranks} ranks")
-
-
-def attention(
-    home: Placement,
-    cut: Callable[[Tensor, Sharding], Tensor],
-    attend: Callable[..., Tensor],
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    **options: Any,
-) -> Tensor | None:
-    """`scaled_dot_product_attention` by heads or by queries, or None if it is to run as its operands lie."""
-    ranks = len(home.flat)
-    if is_left_alone(query, ranks) or not (key.ndim == value.ndim == 4 and key.numel()) or dropout_p:
-        return None
-    heads, length = query.shape[1:3]
-    is_flash = not is_causal and attn_mask is None and query.itemsize == 2
-    if not goes_by_heads(
-        query, key, value, ranks, is_causal=is_causal, has_rule_by_queries=query.is_cpu or is_flash
-    ):
-        report("queries, for attention", ranks)
-        if _cuts(query).keys() != {2} or choose(query, 2, 1, [2], ranks) is not None:
-            query = cut(query, evenly(query, 2, home))
-        if is_causal and attn_mask is None:  # The kernel would count each rank's queries from 0.
-            everything = torch.ones(length, key.shape[2], dtype=torch.bool, device=query.device)
-            attn_mask, is_causal = everything.tril(), False
-        return attend(query, key, value, attn_mask, 0.0, is_causal, **options)
-
-    had = spec_of(query).sharding if _cuts(query).keys() == {2} else None  # type: ignore[arg-type]
-    report("heads, for attention", ranks)
-
-    def by_heads(part: Tensor) -> Tensor:
-        count = part.shape[1]
-        if count == heads or count % ranks == 0:  # Shared heads travel once, if they divide as the others do.
-            part = cut(part, evenly(part, 1, home))
-        if not (options.get("enable_gqa") and count < heads and heads % count == 0):
-            return part
-        part = part.repeat_interleave(heads // count, 1)
-        return part if count % ranks == 0 else cut(part, evenly(part, 1, home))
-
-    result = attend(*map(by_heads, (query, key, value)), attn_mask, 0.0, is_causal, **options)
-    # An even cut is left to the next layer, which may want only a slice of the tokens.
-    if had is None or had == evenly(query, 2, home):
-        return result
-    return cut(result, had._replace(layout=replace(had.layout, shape=tuple(result.shape))))

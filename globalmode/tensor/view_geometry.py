@@ -8,7 +8,7 @@ ranks at the same bytes. A view is split too if those cuts fall between the rows
 from bisect import bisect_right
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import torch
@@ -38,9 +38,13 @@ class ViewGeometry:
 class _BaseSplit(NamedTuple):
     """One split of the base, in bytes: the length of a period, and each piece's bounds within it."""
 
-    dim: int
+    axes: Ints
     period: int
     bounds: Ints
+
+    @property
+    def sizes(self) -> Ints:
+        return tuple(stop - begin for begin, stop in pairwise(self.bounds))
 
 
 class _ViewSplit(NamedTuple):
@@ -89,23 +93,29 @@ def _place(
     layout = base.layout
     byte_strides = tuple(pitch * width for pitch in stride)
     cuts = sorted((_cut(base, dim) for dim in layout.cuts), key=lambda cut: -cut.period)
-    rows = _assign_dims(
-        [_divide(cut, shape, byte_strides, offset * width, width) for cut in cuts], cuts, shape, byte_strides
-    )
-    if rows is None:
+
+    def divided(cuts: list[_BaseSplit]) -> dict[int, _ViewSplit] | None:
+        found = [_divide(cut, shape, byte_strides, offset * width, width) for cut in cuts]
+        return _assign_dims(found, cuts, shape, byte_strides)
+
+    if base.sharding.cycles == 1 and (readings := _as_two_and_as_one(cuts, layout.placement.shape)):
+        two, one = readings
+        rows = divided(two)
+        cuts = two if (rows and _are_samples_and_parts(rows, shape)) or not divided(one) else one
+    if (rows := divided(cuts)) is None:
         return None
-    dims = {cut.dim: dim for cut, dim in zip(cuts, rows)}
-    sbp = [entry if entry.dim is None else split(dims[entry.dim]) for entry in layout.sbp]
+    dims = {axis: dim for cut, dim in zip(cuts, rows) for axis in cut.axes}
+    sbp = [split(dims[axis]) if axis in dims else entry for axis, entry in enumerate(layout.sbp)]
     view = Layout.of(layout.placement, sbp, shape, {dim: found.extents for dim, found in rows.items()})
     cycles = max((found.cycles for found in rows.values()), default=1)
     if cycles > 1 and len(cuts) > 1:
         return None
-    lopsided = any(_is_lopsided(base, dim, view, dims[dim]) for dim in dims)
+    lopsided = any(_is_lopsided(base, cut, view, dim) for cut, dim in zip(cuts, rows))
 
     coordinate = layout.placement.coordinate(world.rank())
     if coordinate is None or 0 in view.piece_shape(world.rank()):
         return Sharding(view, cycles), lopsided, (), 0
-    indices = [layout.piece_index(cut.dim, coordinate) for cut in cuts]
+    indices = [view.piece_index(dim, coordinate) for dim in rows]
     start = offset * width + sum(
         view.starts[dim][i] // cycles * byte_strides[dim] for dim, i in zip(rows, indices)
     )
@@ -122,12 +132,36 @@ def _place(
 def _cut(base: TensorSpec, dim: int) -> _BaseSplit:
     row = max(base.stride[dim], 1) * base.dtype.itemsize
     bounds = tuple(start // base.sharding.cycles * row for start in base.layout.starts[dim])
-    return _BaseSplit(dim, bounds[-1], bounds)
+    return _BaseSplit(base.layout.axes(dim), bounds[-1], bounds)
+
+
+def _as_two_and_as_one(
+    cuts: list[_BaseSplit], grid: Ints
+) -> tuple[list[_BaseSplit], list[_BaseSplit]] | None:
+    """Both readings of memory in which each row of a grid has one sample, and all samples are cut alike.
+
+    [samples, tokens] with one axis along each is the same as [samples * tokens] with both axes along that,
+    and `linear` goes from one to the other. Ranks may differ in which of the two they have as the base.
+    """
+    if len(grid) != 2 or 1 in grid or [axis for cut in cuts for axis in cut.axes] != [0, 1]:
+        return None
+    samples, parts = grid
+    inner = _BaseSplit((1,), cuts[-1].bounds[parts], cuts[-1].bounds[: parts + 1])
+    outer = _BaseSplit((0,), samples * inner.period, tuple(at * inner.period for at in range(samples + 1)))
+    both = _BaseSplit((0, 1), outer.period, tuple(accumulate(inner.sizes * samples, initial=0)))
+    return ([outer, inner], [both]) if cuts in ([outer, inner], [both]) else None
+
+
+def _are_samples_and_parts(rows: dict[int, _ViewSplit], shape: Ints) -> bool:
+    """Whether both dimensions are really cut, or the first is what is left of the samples."""
+    (samples, outer), (parts, inner) = rows.items()
+    is_one_sample = shape[samples] == 1 and samples < parts
+    return max(inner.extents) < shape[parts] and (max(outer.extents) < shape[samples] or is_one_sample)
 
 
 def _divide(cut: _BaseSplit, shape: Ints, byte_strides: Ints, start: int, width: int) -> _ViewSplit | None:
     """How the cut divides the view, or None if it passes through a row. All lengths are in bytes."""
-    sizes = [stop - begin for begin, stop in pairwise(cut.bounds)]
+    sizes = cut.sizes
     if cut.period in sizes:
         return _ViewSplit(None, owner=sizes.index(cut.period))
     inner = [dim for dim, size in enumerate(shape) if size > 1 and byte_strides[dim] % cut.period]
@@ -185,18 +219,18 @@ def _assign_dims(
     return result
 
 
-def _is_lopsided(base: TensorSpec, base_dim: int, view: Layout, dim: int) -> bool:
-    if _is_cut_alike(base.layout, base_dim, view, dim):
+def _is_lopsided(base: TensorSpec, cut: _BaseSplit, view: Layout, dim: int) -> bool:
+    if _is_cut_alike(cut.sizes, view.cuts[dim]):
         return bool(base.lopsided)
     return view.cuts[dim] != balanced(
         view.shape[dim], *(view.placement.shape[axis] for axis in view.axes(dim))
     )
 
 
-def _is_cut_alike(one: Layout, one_dim: int, other: Layout, dim: int) -> bool:
-    """Whether each rank has the same share of both dimensions."""
-    pairs = zip(one.cuts[one_dim], other.cuts[dim])
-    return all(first * other.shape[dim] == second * one.shape[one_dim] for first, second in pairs)
+def _is_cut_alike(one: Ints, other: Ints) -> bool:
+    """Whether each rank has the same share of both."""
+    total, other_total = sum(one), sum(other)
+    return all(first * other_total == second * total for first, second in zip(one, other))
 
 
 @lru_cache(maxsize=4096)
@@ -222,7 +256,9 @@ def _rows_per_sample(source: TensorSpec, view: TensorSpec) -> int | None:
         return None
     is_reshape = view.shape.numel() == source.shape.numel()
     is_part = view.shape.numel() < source.shape.numel() and source.lopsided and view.lopsided
-    if not (is_reshape or is_part) or not _is_cut_alike(source.layout, source_dim, view.layout, dim):
+    if not (is_reshape or is_part) or not _is_cut_alike(
+        source.layout.cuts[source_dim], view.layout.cuts[dim]
+    ):
         return None
     rows, rest = divmod(source.lopsided * view.shape[dim], source.shape[source_dim])
     return 1 if rest else rows

@@ -8,7 +8,14 @@ from torch import Tensor
 
 from globalmode.boxing.halos import Span
 from globalmode.engine.decompositions.helpers import assembled
-from globalmode.engine.decompositions.windows import Windows, along, cut_in_space, results_of, with_value
+from globalmode.engine.decompositions.windows import (
+    Windows,
+    along,
+    cut_in_space,
+    results_of,
+    whole_on,
+    with_value,
+)
 from globalmode.engine.propagation.decomposition_table import decomposes
 from globalmode.rules.convolution import count_flops
 from globalmode.tensor.pieces import piece_in
@@ -53,7 +60,7 @@ def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) 
         return NotImplemented
     plan = _Convolution(x, dim, weight, meta.shape, settings)
     plan.record_work(count_flops(x, weight, settings))
-    given = plan.block(), plan.whole(weight), None if bias is None else plan.whole(bias)
+    given = plan.block(), whole_on(weight, plan.source), None if bias is None else whole_on(bias, plan.source)
     rows = None if plan.is_idle else aten.convolution.default(*given, *plan.settings)
     return plan.result(rows, plan.first, meta)
 
@@ -65,7 +72,7 @@ def convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, bias_sizes: An
         return NotImplemented
     plan = _Convolution(x, dim, weight, grad.shape, settings)
     plan.record_work(count_flops(x, weight, settings) * sum(mask[:2]))
-    own, block, whole = piece_in(grad, plan.target), plan.block(), plan.whole(weight)
+    own, block, whole = piece_in(grad, plan.target), plan.block(), whole_on(weight, plan.source)
     terms: Sequence[Any] = [block, None, None]
     if not plan.is_idle:
         margins = [plan.start - plan.first, plan.first + plan.length - plan.stop]

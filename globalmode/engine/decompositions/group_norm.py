@@ -1,22 +1,29 @@
 """Group norm of an input that is split in space: the pieces' moments are joined, in one small collective."""
 
 from collections.abc import Sequence
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from globalmode.engine.decompositions.helpers import accumulator, summed
-from globalmode.engine.decompositions.reductions import moments
-from globalmode.engine.decompositions.windows import cut_in_space, results_of
+from globalmode.comm import world
+from globalmode.engine.decompositions.helpers import accumulator, assembled, sharding_of, summed
+from globalmode.engine.decompositions.reductions import joined_moments
+from globalmode.engine.decompositions.windows import cut_in_space, results_of, whole_on
 from globalmode.engine.propagation.decomposition_table import decomposes
 from globalmode.engine.propagation.results import ResultMeta
+from globalmode.layouts import Layout
+from globalmode.sbp import Sbp, broadcast, split
+from globalmode.tensor.pieces import piece_in
+from globalmode.tensor.resharding import reshard
+from globalmode.tensor.sharding import Sharding
 
 aten = torch.ops.aten
 
 
-def _is_ours(x: Tensor) -> bool:
-    return cut_in_space(x, x.ndim - 2, mixes_channels=True) is not None and x.is_floating_point()
+def _cut(x: Tensor) -> int | None:
+    return cut_in_space(x, x.ndim - 2, mixes_channels=True) if x.is_floating_point() else None
 
 
 def _per_channel(values: Tensor, x: Tensor) -> Tensor:
@@ -31,27 +38,65 @@ def _as(value: Tensor, meta: ResultMeta) -> Tensor:
     return value.new_empty_strided(meta.shape, meta.stride).copy_(value)
 
 
+class _Layouts(NamedTuple):
+    """Of the pieces' moments, [samples, pieces, groups, 2], and of the joined ones, [samples, groups]."""
+
+    apart: Sharding
+    shared: Sharding
+    joined: Sharding
+    shares: list[float]
+    """Of each piece that has elements."""
+
+
+@lru_cache(maxsize=256)
+def _layouts(source: Layout, dim: int, groups: int) -> _Layouts:
+    def layout(shape: Sequence[int], pieces: Sbp) -> Sharding:
+        sbp = [pieces if entry.dim == dim else entry for entry in source.sbp]
+        extents = source.cuts | {1: tuple(min(extent, 1) for extent in source.cuts[dim])}
+        return Sharding(Layout.of(source.placement, sbp, shape, extents))
+
+    shares = [extent / source.shape[dim] for extent in source.cuts[dim] if extent]
+    shape = source.shape[0], len(shares), groups, 2
+    return _Layouts(
+        layout(shape, split(1)), layout(shape, broadcast), layout((shape[0], groups), broadcast), shares
+    )
+
+
 @decomposes("native_group_norm")
 def group_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, *settings: Any) -> Any:
-    if (
-        not _is_ours(x)
-        or (metas := results_of(aten.native_group_norm.default, (x, weight, bias, *settings))) is None
-    ):
+    """It works on pieces throughout: as global ops, its many small steps take longer than the large ones."""
+    dim, op = _cut(x), aten.native_group_norm.default
+    if dim is None or (metas := results_of(op, (x, weight, bias, *settings))) is None:
         return NotImplemented
-    (groups, eps), wide = settings[3:], accumulator(x.dtype)
-    grouped = x.unflatten(1, (groups, -1))
-    dims = list(range(2, grouped.ndim))
-
-    def of_piece(piece: Tensor) -> Sequence[Tensor]:  # Two passes are several times quicker than `var_mean`.
-        mean = piece.mean(dims, True, dtype=wide)
-        return torch.linalg.vector_norm(piece - mean, 2, dims, True).square() / piece[0, 0].numel(), mean
-
-    variance, mean = (value.reshape(len(x), groups, 1) for value in moments(grouped, dims, of_piece))
-    rstd = (variance + eps).rsqrt()
-    scale = rstd.expand(-1, -1, grouped.shape[2]) if weight is None else rstd * weight.reshape(groups, -1)
-    shift = -mean * scale if bias is None else bias.reshape(groups, -1) - mean * scale
-    output = torch.addcmul(_per_channel(shift, x), x, _per_channel(scale, x))
-    return _as(output, metas[0]), *(v.squeeze(2).to(metas[1].dtype, copy=True) for v in (mean, rstd))
+    (groups, eps), wide, source = settings[3:], accumulator(x.dtype), sharding_of(x)
+    layouts, piece = _layouts(source.layout, dim, groups), piece_in(x, source)
+    gain, offset = (None if t is None else whole_on(t, source) for t in (weight, bias))
+    output = mean = rstd = None
+    if has_elements := piece.numel() > 0:  # Two passes are several times quicker than `var_mean`.
+        grouped = piece.unflatten(1, (groups, -1))
+        dims = list(range(2, grouped.ndim))
+        own_mean = grouped.mean(dims, True, dtype=wide)
+        output = grouped - own_mean
+        variance = torch.linalg.vector_norm(output, 2, dims).square_().div_(grouped[0, 0].numel())
+        own = torch.stack([variance, own_mean.view(variance.shape)], -1).unsqueeze(1)
+    else:
+        own = piece.new_empty(layouts.apart.layout.piece_shape(world.rank()), dtype=wide)
+    if (everyone := reshard(own, layouts.apart, layouts.shared)).numel():
+        variance, mean = joined_moments(*everyone.unbind(-1), own.new_tensor(layouts.shares)[:, None], [1])
+        mean, rstd = mean.squeeze(1), variance.add_(eps).rsqrt_().squeeze(1)
+    if has_elements:
+        assert output is not None and mean is not None and rstd is not None
+        scale = rstd.unsqueeze(2) if gain is None else rstd.unsqueeze(2) * gain.reshape(groups, -1)
+        shift = (own_mean.view(mean.shape) - mean).unsqueeze(2) * scale
+        shift = shift if offset is None else shift + offset.reshape(groups, -1)
+        shape = *scale.shape, *[1] * (x.ndim - 2)
+        output = torch.addcmul(shift.view(shape), output, scale.view(shape), out=output).flatten(1, 2)
+    return tuple(
+        assembled(None if value is None else value.to(meta.dtype), sharding, meta.dtype, meta.stride)
+        for value, sharding, meta in zip(
+            (output, mean, rstd), (source, layouts.joined, layouts.joined), metas
+        )
+    )
 
 
 @decomposes("native_group_norm_backward")
@@ -59,7 +104,7 @@ def group_norm_backward(
     grad: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, weight: Tensor | None, *rest: Any
 ) -> Any:
     op = aten.native_group_norm_backward.default
-    if not _is_ours(x) or (metas := results_of(op, (grad, x, mean, rstd, weight, *rest))) is None:
+    if _cut(x) is None or (metas := results_of(op, (grad, x, mean, rstd, weight, *rest))) is None:
         return NotImplemented
     (samples, channels, places, groups, mask), wide = rest, accumulator(x.dtype)
     mean, rstd = (value.to(wide).unsqueeze(2).expand(-1, -1, channels // groups) for value in (mean, rstd))

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from globalmode.engine.decompositions.helpers import Rows, accumulator, assembled, is_cut
+from globalmode.engine.lopsided import is_on_one_rank
 from globalmode.engine.propagation.decomposition_table import decomposes
-from globalmode.engine.spreading import is_on_one_rank
 from globalmode.tensor.global_tensor import GlobalTensor
 from globalmode.tensor.metadata import spec_of
 from globalmode.tensor.pieces import whole_of

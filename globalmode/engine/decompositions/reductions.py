@@ -152,6 +152,13 @@ def moments(
         if dim in dims:
             along = shares.new_tensor([extent / x.shape[dim] for extent in extents if extent])
             shares = shares * along.view(-1, *[1] * (x.ndim - dim - 1))
+    return joined_moments(variances, means, shares, dims)
+
+
+def joined_moments(
+    variances: Tensor, means: Tensor, shares: Tensor, dims: Sequence[int]
+) -> tuple[Tensor, Tensor]:
+    """The variance and the mean of the whole, from those of the pieces, which lie along `dims`."""
     # Measured from one piece's mean, equal values have exactly that mean and no variance.
     origin = means.amax(list(dims), True).nan_to_num(0, 0, 0)
     overall = origin + ((means - origin) * shares).sum(list(dims), True)

@@ -18,8 +18,8 @@ from globalmode.boxing.halos import Span, halos_for
 from globalmode.cache import Cache
 from globalmode.comm import agreement, tracing, world
 from globalmode.engine.decompositions.helpers import assembled, is_cut, sharding_of
+from globalmode.engine.lopsided import is_on_one_rank
 from globalmode.engine.propagation.results import ResultMeta, UnknownResults, infer
-from globalmode.engine.spreading import is_on_one_rank
 from globalmode.layouts import Layout
 from globalmode.sbp import broadcast, partial_sum
 from globalmode.tensor.cache_keys import describe_into
@@ -83,9 +83,6 @@ class Windows:
         """The rows of `x` that this rank needs, from `halos.span[0]` on. A collective."""
         return self.halos.block(piece_in(self.x, self.source))
 
-    def whole(self, weight: Tensor) -> Tensor:
-        return piece_in(weight, Sharding(Layout.whole(self.source.layout.placement, weight.shape)))
-
     def result(self, rows: Tensor | None, first: int, meta: ResultMeta) -> Tensor:
         """`rows` has the result's rows from `first` on, with this rank's among them."""
         own = None if rows is None else rows.narrow(self.dim, self.start - first, self.stop - self.start)
@@ -104,6 +101,12 @@ class Windows:
         own, total = math.prod(layout.piece_shape(world.rank())), math.prod(layout.shape)
         is_split = any(max(extents) < sum(extents) for extents in layout.cuts.values())
         tracing.record_work(flops, flops * own // total, is_split)
+
+
+def whole_on(weight: Tensor, ranks_of: Sharding) -> Tensor:
+    if not isinstance(weight, GlobalTensor):
+        return weight.detach()
+    return piece_in(weight, Sharding(Layout.whole(ranks_of.layout.placement, weight.shape)))
 
 
 def along(values: Sequence[int], axis: int) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from globalmode.engine import spreading
+from globalmode.engine import lopsided
 from globalmode.errors import LayoutError
 from globalmode.layouts import Layout, Placement, balanced
 from globalmode.rules import UNSPLIT, Rule
@@ -78,7 +78,7 @@ class Strategy:
 
 def choose(rule: Rule, specs: Sequence[TensorSpec], placement: Placement, written: Sequence[int]) -> Strategy:
     """The layouts in which to run an op. `rule` is bound to `specs`, and `written` are written in place."""
-    specs = specs if written else spreading.cut_along_batch(rule, specs)
+    specs = specs if written else lopsided.cut_along_batch(rule, specs)
     options = tuple(_option(rule, specs, axis, written) for axis in range(placement.ndim))
     factors = list(dict.fromkeys(option for option in options if isinstance(option, str)))
     cuts = {}
@@ -160,15 +160,15 @@ def _cut(
     settled = [
         position
         for position, cut in held.items()
-        if not cut.lopsided or max(cut.extents) <= max(spreading.evened(cut.extents, cut.lopsided, parts))
+        if not cut.lopsided or max(cut.extents) <= max(lopsided.evened(cut.extents, cut.lopsided, parts))
     ]
     if settled:
         return held[max(settled, key=lambda at: (math.prod(specs[at].shape), not held[at].lopsided))]
     if not held:
         return Cut(balanced(_size(rule, specs, name), *parts))
     cut = max(held.values(), key=lambda cut: cut.lopsided)
-    even = spreading.evened(cut.extents, cut.lopsided, parts)
+    even = lopsided.evened(cut.extents, cut.lopsided, parts)
     is_one_cut = all(other[:2] == cut[:2] for other in held.values())
-    if is_one_cut and (name != rule.batch or not spreading.pays(rule, specs, cut.extents, even)):
+    if is_one_cut and (name != rule.batch or not lopsided.pays(rule, specs, cut.extents, even)):
         return cut
     return Cut(even)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from globalmode.layouts import Layout, balanced
-from globalmode.layouts.prices import price_on
+from globalmode.layouts.spreading import Way, decide
 from globalmode.rules import Rule
 from globalmode.sbp import split
 from globalmode.tensor.sharding import Sharding
@@ -48,11 +48,8 @@ def pays(rule: Rule, specs: Sequence[TensorSpec], extents: Sequence[int], even: 
     An op with weights is a layer of a model, and all the layers after it gain by the same move. Any other op,
     such as one slice of an attention, has to save more time by itself than moving its operands takes.
     """
-    if not rule.flops or any(rule.batch not in dims and len(dims) > 1 for dims in rule.inputs):
-        return True
-    price = price_on(specs[0].device.type)
-    share = (max(extents) - max(even)) / sum(extents)
-    moved = [spec for spec in specs if spec.layout.cuts]
-    return rule.flops * share > sum(
-        price.per_collective + spec.nbytes * share * price.per_byte for spec in moved
-    )
+    is_layer = not rule.flops or any(rule.batch not in dims and len(dims) > 1 for dims in rule.inputs)
+    present, better = max(extents) / sum(extents), max(even) / sum(extents)
+    moved = [spec.nbytes * (present - better) for spec in specs if spec.layout.cuts]
+    ways = [Way(present, slack=1), Way(better, collectives=len(moved), nbytes=sum(moved))]
+    return decide(ways, None if is_layer else rule.flops, specs[0].device.type) is not ways[0]
