@@ -1,6 +1,6 @@
 """Halos: the rows of its neighbours' pieces that a rank needs for a sliding window, and the way back."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -33,10 +33,22 @@ class Halos:
     def __init__(self, layout: Layout, dim: int, spans: Sequence[Span]) -> None:
         self.layout, self.dim = layout, dim
         starts, coordinate = layout.starts[dim], layout.placement.coordinate(world.rank())
-        self.is_local = all(
-            max(start, 0) >= starts[index] and min(stop, starts[-1]) <= starts[index + 1]
-            for index, (start, stop) in enumerate(spans)
-            if start < stop
+        self._detail, self._spans = str(layout), f"cut at {starts}, for the rows {spans}"
+
+        def reach_at_most(pieces: int) -> bool:
+            return all(
+                max(start, 0) >= starts[max(index - pieces, 0)]
+                and min(stop, starts[-1]) <= starts[min(index + 1 + pieces, len(spans))]
+                for index, (start, stop) in enumerate(spans)
+                if start < stop
+            )
+
+        flat, axes = layout.placement.flat, layout.axes(dim)
+        is_in_order = flat == tuple(range(flat[0], flat[0] + len(flat)))
+        is_innermost = axes == tuple(range(axes[0], layout.placement.ndim))
+        self.is_local, self._are_neighbours = (
+            reach_at_most(0),
+            reach_at_most(1) and is_in_order and is_innermost,
         )
         self.span: Span = (0, 0)
         self._in_piece: list[_Overlap] = []
@@ -58,23 +70,35 @@ class Halos:
                 yield rank, layout.piece_index(self.dim, other)
 
     def block(self, piece: Tensor) -> Tensor:
-        """This rank's block, with zeros past the ends, not to be written to."""
-        parts = self._exchange("halo", piece, self._in_piece, self._in_block)
-        length = self.span[1] - self.span[0]
-        if not length or (len(parts) == 1 and self._in_block[0].length == length):
-            return parts[0] if parts else piece.new_empty(0)
-        block = _like(piece, self.dim, length)
-        first = min((rows.start for rows in self._in_block), default=0)
-        last = first + sum(rows.length for rows in self._in_block)
-        block.narrow(self.dim, 0, first).zero_()
-        block.narrow(self.dim, last, length - last).zero_()
-        for rows, part in zip(self._in_block, parts):
-            block.narrow(self.dim, rows.start, rows.length).copy_(part)
+        """This rank's block, not to be written to."""
+        return self.rows(piece, self.fetch(piece)(), 0, self.span[1] - self.span[0])
+
+    def fetch(self, piece: Tensor) -> Callable[[], list[Tensor]]:
+        """Send the halos off. The result waits for the parts of this rank's block, and must be called."""
+        return self._exchange("halo", piece, self._in_piece, self._in_block)
+
+    def rows(self, piece: Tensor, parts: Sequence[Tensor], start: int, stop: int) -> Tensor:
+        """Some rows of this rank's block, with zeros past the tensor's ends, not to be written to."""
+        found = [
+            (low - start, part.narrow(self.dim, low - rows.start, high - low))
+            for rows, part in zip(self._in_block, parts)
+            if (low := max(rows.start, start)) < (high := min(rows.start + rows.length, stop))
+        ]
+        if start == stop or (len(found) == 1 and found[0][1].shape[self.dim] == stop - start):
+            return found[0][1] if found else piece.new_empty(0)
+        block = _like(piece, self.dim, stop - start)
+        first = min((at for at, _ in found), default=0)
+        last = first + sum(part.shape[self.dim] for _, part in found)
+        for at, length in (0, first), (last, stop - start - last):
+            if length:
+                block.narrow(self.dim, at, length).zero_()
+        for at, part in found:
+            block.narrow(self.dim, at, part.shape[self.dim]).copy_(part)
         return block
 
     def add_up(self, block: Tensor, piece: Tensor) -> Tensor:
         """The derivative of `block`: fill `piece` with the sum of what all blocks have for its rows."""
-        parts = self._exchange("halo_sum", block, self._in_block, self._in_piece, piece)
+        parts = self._exchange("halo_sum", block, self._in_block, self._in_piece, piece)()
         piece.zero_()
         for rows, part in zip(self._in_piece, parts):
             piece.narrow(self.dim, rows.start, rows.length).add_(part)
@@ -87,11 +111,11 @@ class Halos:
         out: list[_Overlap],
         into: list[_Overlap],
         pattern: Tensor | None = None,
-    ) -> list[Tensor]:
-        """A tensor for each of `into`, given that this rank has the rows of `out` in `data`."""
+    ) -> Callable[[], list[Tensor]]:
+        """A way to wait for a tensor for each of `into`, given that `data` has the rows of `out`."""
         parts = {rows.peer: data.narrow(self.dim, rows.start, rows.length) for rows in out}
         if self.is_local:
-            return [parts[rows.peer] for rows in into]
+            return lambda: [parts[rows.peer] for rows in into]
         kind, own = self.layout.placement.type, world.rank()
         wire, shape = transport.carries(kind, kind), list((data if pattern is None else pattern).shape)
         sends = {
@@ -103,10 +127,16 @@ class Halos:
             if rows.peer != own:
                 inboxes[rows.peer] = torch.empty(shape, dtype=data.dtype, device=world.local_device(wire))
         receives = {peer: [as_bytes(inbox)] for peer, inbox in inboxes.items()}
-        detail = f"{str(data.dtype).removeprefix('torch.')}{self.layout}"
-        transport.exchange(f"{name} of {detail}", sends, receives, wire=wire, may_wait=wire != kind)
+        detail = str(data.dtype).removeprefix("torch.") + self._detail
+        options = {"may_wait": wire != kind, "are_neighbours": self._are_neighbours}
+        swap = transport.Swap(f"{name} of {detail}, {self._spans}", sends, receives, wire=wire, **options)
         tracing.record_collective(name, detail, sum(len(parcel) for (parcel,) in sends.values()))
-        return [parts[own] if rows.peer == own else moved(inboxes[rows.peer], kind) for rows in into]
+
+        def wait() -> list[Tensor]:
+            swap.wait()
+            return [parts[own] if rows.peer == own else moved(inboxes[rows.peer], kind) for rows in into]
+
+        return wait
 
 
 halos_for = lru_cache(maxsize=1024)(Halos)

@@ -1,14 +1,15 @@
 """This rank's connections to the others: rounds of short messages, and transfers of any length.
 
-Every collective opens with a round, in which each rank sends one message to every other. The receive
-for it is always posted already, with room for the longest message allowed. So ranks that disagree about
-what comes next still understand each other, where gloo would abort the process over a wrong length.
+Every collective opens with a round, in which each rank sends one message to every other, or for a halo to its
+neighbours. The receive for it is always posted already, with room for the longest message allowed. So ranks
+that disagree about what comes next still understand each other, where gloo would abort over a wrong length.
 """
 
 import contextlib
 import struct
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple
@@ -26,7 +27,7 @@ Works = list[tuple[int, "_torch.Work"]]
 """Messages under way, each with its peer."""
 
 _ROUND_TAG, _TRANSFER_TAG, SUM_TAG, COMMAND_TAG, MAIL_TAG = range(5)
-_WIRE_HEADER = struct.Struct("<4q")  # The number of the round, then a Header.
+_WIRE_HEADER = struct.Struct("<5q")  # How many messages the peer has been sent, then a Header.
 _LENGTH = struct.Struct("<q")
 
 
@@ -36,6 +37,7 @@ class Header(NamedTuple):
     signature: int
     ready: int
     length: int
+    is_for_all: bool = True
 
 
 class _Mailbox:
@@ -73,18 +75,28 @@ class Link:
         """The longest body of a round's message, in bytes."""
         self.broken: GlobalModeError | None = None
         self.is_in_round = False
-        self._round = 0
         self._outboxes = {peer: _Mailbox(self.room) for peer in self.peers}
-        # Two sets, since the next round's messages may arrive while this round's are being read.
-        self._inboxes = [{peer: _Mailbox(self.room) for peer in self.peers} for _ in range(2)]
+        # Two each, since the next round's message may arrive while this round's is being read.
+        self._inboxes = {peer: (_Mailbox(self.room), _Mailbox(self.room)) for peer in self.peers}
+        self._posted, self._heard = dict.fromkeys(self.peers, 0), dict.fromkeys(self.peers, 0)
         self._sends: dict[int, _torch.Work] = {}
         self._receives: dict[int, _torch.Work] = {}
-        self._listen()
+        self._early: dict[int, Header] = {}
+        """Messages for a round of all ranks, which came in place of a neighbour's."""
+        self._unawaited: deque[tuple[_torch.Work, _Mailbox]] = deque(maxlen=4 * self.size)
+        for peer in self.peers:
+            self._listen(peer)
 
-    # Rounds: post(), then collect(), then body() or unpack().
+    # Rounds: post(), then collect() or collect_from(), then body() or unpack().
 
-    def post(self, signature: int, ready: int, bodies: Mapping[int, Sequence[torch.Tensor]]) -> None:
-        """Send this rank's message to every peer, without waiting."""
+    def post(
+        self,
+        signature: int,
+        ready: int,
+        bodies: Mapping[int, Sequence[torch.Tensor]],
+        neighbours: Sequence[int] | None = None,
+    ) -> None:
+        """Send this rank's message to every peer, or to its `neighbours` alone, without waiting."""
         if self.broken is not None:
             raise type(self.broken)(f"the ranks cannot communicate since an earlier error: {self.broken}")
         if self.is_in_round:
@@ -94,57 +106,89 @@ class Link:
             )
             raise self.broken
         self.before_waiting()
-        self._round += 1
         self.is_in_round = True
-        for peer, outbox in self._outboxes.items():
-            end = _WIRE_HEADER.size
+        for peer in self.peers if neighbours is None else neighbours:
+            if peer in self._sends:  # Only after an error. The peer may not have taken that message yet.
+                self._unawaited.append((self._sends.pop(peer), self._outboxes[peer]))
+                self._outboxes[peer] = _Mailbox(self.room)
+            outbox, end = self._outboxes[peer], _WIRE_HEADER.size
             for part in bodies.get(peer, ()):
                 start, end = end, end + part.numel()
                 outbox.tensor[start:end].copy_(part)
             length = end - _WIRE_HEADER.size
-            _WIRE_HEADER.pack_into(outbox.memory, 0, self._round, signature, ready, length)
+            self._posted[peer] += 1
+            fields = self._posted[peer], signature, ready, length, neighbours is None
+            _WIRE_HEADER.pack_into(outbox.memory, 0, *fields)
             try:
                 message = outbox.tensor[:end] if length else outbox.head
                 self._sends[peer] = _torch.unprofiled(self.gloo.send, [message], peer, _ROUND_TAG)
             except RuntimeError:
                 pass  # The peer has left. collect() finds its last message, or that there is none.
 
-    def absent(self) -> list[int]:
-        """The peers whose message of this round has not begun to arrive."""
-        inboxes = self._inboxes[self._round % 2]
-        return sorted(p for p in self.peers if _WIRE_HEADER.unpack_from(inboxes[p].memory)[0] != self._round)
+    def absent(self, among: Iterable[int] | None = None) -> list[int]:
+        """The peers whose next message has not begun to arrive."""
+        return sorted(
+            peer
+            for peer in (self.peers if among is None else among)
+            if _WIRE_HEADER.unpack_from(self._inbox(peer, 1).memory)[0] != self._heard[peer] + 1
+        )
 
     def collect(self, only: Iterable[int] | None = None) -> dict[int, Header]:
-        """Wait for this round's messages, or `only` some peers'. Peers that are gone have no entry."""
-        inboxes = self._inboxes[self._round % 2]
-        deadline = time.monotonic() + self.timeout
-        headers = {}
-        for peer in self.peers if only is None else only:
-            if self._finished(self._receives.pop(peer, None), deadline):
-                headers[peer] = Header(*_WIRE_HEADER.unpack_from(inboxes[peer].memory)[1:])
+        """Wait for this round's messages, or `only` some peers'. Peers that are gone have no entry.
+
+        A peer that has written to its neighbours alone finds this rank's message, and then joins this round.
+        """
+        deadline, headers = time.monotonic() + self.timeout, {}
+        waiting = [peer for peer in (self.peers if only is None else only) if peer not in self._early]
+        for position, peer in enumerate(waiting):
+            while (header := self._hear(peer, deadline, waiting[position:])) and not header.is_for_all:
+                pass
+            if header is not None:
+                headers[peer] = header
                 self._finished(self._sends.pop(peer, None), deadline)
-            elif time.monotonic() >= deadline:
-                raise self._stalled(self.absent() or [peer], "did not arrive")
-        self._listen()
+        headers |= self._early
+        self._early, self.is_in_round = {}, False
+        return headers
+
+    def collect_from(self, neighbours: Sequence[int]) -> dict[int, Header]:
+        """As `collect`, after posting to `neighbours`. A message for all is also kept for `collect`."""
+        deadline, headers = time.monotonic() + self.timeout, {}
+        for position, peer in enumerate(neighbours):
+            if (header := self._hear(peer, deadline, neighbours[position:])) is not None:
+                headers[peer] = header
+                if header.is_for_all:
+                    self._early[peer] = header
+                self._finished(self._sends.pop(peer, None), deadline)
         self.is_in_round = False
         return headers
 
+    def _hear(self, peer: int, deadline: float, awaited: Sequence[int]) -> Header | None:
+        if not self._finished(self._receives.pop(peer, None), deadline):
+            if time.monotonic() >= deadline:
+                raise self._stalled(self.absent(awaited) or [peer], "did not arrive")
+            return None
+        self._heard[peer] += 1
+        self._listen(peer)
+        return Header(*_WIRE_HEADER.unpack_from(self._inbox(peer).memory)[1:])
+
+    def _inbox(self, peer: int, ahead: int = 0) -> _Mailbox:
+        return self._inboxes[peer][(self._heard[peer] + ahead) % 2]
+
     def body(self, peer: int) -> bytes:
-        memory = self._inboxes[self._round % 2][peer].memory
+        memory = self._inbox(peer).memory
         return bytes(memory[_WIRE_HEADER.size : _WIRE_HEADER.size + _WIRE_HEADER.unpack_from(memory)[3]])
 
     def unpack(self, peer: int, parts: Sequence[torch.Tensor]) -> None:
         """Fill `parts` from the body of the peer's message."""
-        inbox, end = self._inboxes[self._round % 2][peer].tensor, _WIRE_HEADER.size
+        inbox, end = self._inbox(peer).tensor, _WIRE_HEADER.size
         for part in parts:
             start, end = end, end + part.numel()
             part.copy_(inbox[start:end])
 
-    def _listen(self) -> None:
-        for peer, inbox in self._inboxes[(self._round + 1) % 2].items():
-            if peer not in self._receives:
-                with contextlib.suppress(RuntimeError):  # The peer has left; the next round says so.
-                    self._receives[peer] = _torch.unprofiled(self.gloo.recv, [inbox.tensor], peer, _ROUND_TAG)
+    def _listen(self, peer: int) -> None:
+        with contextlib.suppress(RuntimeError):  # The peer has left; the next round says so.
+            inbox = self._inbox(peer, 1).tensor
+            self._receives[peer] = _torch.unprofiled(self.gloo.recv, [inbox], peer, _ROUND_TAG)
 
     # Byte strings of any length: post wrap(data) to every peer, collect(), then unwrap(data).
 

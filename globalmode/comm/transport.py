@@ -82,6 +82,52 @@ class Transfer:
         self._memory, self._on_host, self._on_gpu = [], [], []
 
 
+class Swap:
+    """As `exchange`, but the rank can compute until it calls `wait`.
+
+    If every rank's peers `are_neighbours`, with ranks next to its own, it sends nothing to the others.
+    """
+
+    def __init__(
+        self,
+        doing: str,
+        sends: Parcels,
+        receives: Parcels,
+        *,
+        wire: str,
+        may_wait: bool,
+        are_neighbours: bool,
+    ) -> None:
+        link = startup.link()
+        room = link.room if wire == "cpu" else -1
+        short_sends, long_sends = _by_length(sends, room)
+        short_receives, long_receives = _by_length(receives, room)
+        peers = sorted({*sends, *receives})
+        self._transfer: Transfer | None = None
+
+        def begin(agreeing: Sequence[int] = peers) -> None:
+            for peer in short_receives.keys() & agreeing:
+                link.unpack(peer, short_receives[peer])
+            out, into = ([m for m in each if m[0] in agreeing] for each in (long_sends, long_receives))
+            self._transfer = Transfer(out, into, wire)
+            if len(agreeing) < len(peers):  # An error follows, but the neighbour that agrees is waiting.
+                self._transfer.wait()
+
+        # NCCL connects in its first transfer, for which it needs all ranks.
+        if are_neighbours and link.size > 2 and (wire == "cpu" or link.nccl_is_open):
+            agreement.meet_neighbours(link, doing, begin, short_sends, peers)
+        else:
+            agreement.meet_later(link, doing, begin, short_sends, may_wait)
+        if wire != "cpu":  # The hosts are ahead of their GPUs, so they can wait now.
+            agreement.settle()
+
+    def wait(self) -> None:
+        """Call this before any other collective, also if the work in between has failed."""
+        agreement.settle()
+        if self._transfer is not None:
+            self._transfer.wait()
+
+
 class AllReduce:
     """A sum over all ranks, in place, that the backend runs in the background.
 

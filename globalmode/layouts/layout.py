@@ -146,12 +146,14 @@ class Layout:
         """The like layout on other ranks: summed, and cut evenly along the same dimensions.
 
         With another number of axes, all of them cut the first split dimension. But where these ranks are
-        viewed as samples x parts, each row of the grid gets its sample.
+        viewed as samples x parts, each row of the grid gets its sample. On the way back, parts stay cut.
         """
         sbp = [broadcast if entry.dim is None else entry for entry in self.sbp]
-        is_grid = len(sbp) == 1 and placement.ndim == 2 and placement.flat == self.placement.flat
-        if is_grid and self.cuts and self.shape[0] == placement.shape[0]:
+        axes = (len(sbp), placement.ndim) if self.cuts and placement.flat == self.placement.flat else None
+        if axes == (1, 2) and self.shape[0] == placement.shape[0]:
             sbp = [split(0), broadcast if 0 in self.cuts else sbp[0]]
+        elif axes == (2, 1) and self.shape[0] <= self.placement.shape[0]:
+            sbp = [split(max(self.cuts))]
         elif placement.ndim != len(sbp):
             sbp = [split(min(self.cuts)) if self.cuts else broadcast] * placement.ndim
         return Layout.of(placement, sbp, self.shape)

@@ -122,8 +122,18 @@ class HeavyCall:
 
     @cached_property
     def _groups(self) -> int:
-        """Each group has one sample, since `linear` could not flatten several with their tokens."""
-        samples = len(self.input)
+        """Each group has one sample, since `linear` could not flatten several with their tokens.
+
+        Samples that are cut among all ranks move to a grid only at a model's first layer, which widens them.
+        Anywhere else a residual connection would stay behind, and each layer would move its input again.
+        """
+        samples, weight = len(self.input), self.args[1] if len(self.args) > 1 else None
+        is_layer = (
+            self.func in (F.linear, *flops.CONVOLUTIONS) and isinstance(weight, Tensor) and weight.ndim > 1
+        )
+        is_first = is_layer and weight.shape[0] >= 8 * self.input.shape[-1 if self.func is F.linear else 1]  # type: ignore[union-attr]
+        if self._is_cut_within and 0 not in self._cuts and not is_first:
+            return 1
         return samples if self.may_use_grid and samples < self._ranks and self._ranks % samples == 0 else 1
 
     def _as_it_lies(self, can_keep: bool, groups: int) -> Way:

@@ -3,6 +3,7 @@
 import pickle
 
 _MARK = "_globalmode_shared"
+_ORIGIN = "This error arose in the rows of rank"
 
 
 def pack(error: Exception, room: int) -> bytes:
@@ -21,7 +22,8 @@ def pack(error: Exception, room: int) -> bytes:
 
 def unpack(data: bytes, rank: int) -> Exception:
     error: Exception = pickle.loads(data)
-    error.add_note(f"This error arose in the rows of rank {rank}, at or before this line.")
+    if not any(note.startswith(_ORIGIN) for note in getattr(error, "__notes__", ())):  # It was passed on.
+        error.add_note(f"{_ORIGIN} {rank}, at or before this line.")
     return error
 
 

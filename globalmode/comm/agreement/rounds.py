@@ -135,19 +135,52 @@ def meet(
     _conclude(link, _open(link, doing, bodies, source, may_wait), doing, source, read)
 
 
-def meet_later(link: Link, doing: str, then: Callable[[], None]) -> None:
+def meet_later(
+    link: Link, doing: str, then: Callable[[], None], bodies: Bodies | None = None, may_wait: bool = False
+) -> None:
     """Open a round without waiting for slower ranks. `then` runs once it is settled, if they agree."""
     global _unsettled
     settle()
     source = caller()
-    header = _open(link, doing, {}, source, may_wait=False)
+    header = _open(link, doing, bodies or {}, source, may_wait)
     _unsettled = partial(_conclude, link, header, doing, source, then)
     if not link.absent():
         settle()
 
 
+def meet_neighbours(
+    link: Link, doing: str, then: Callable[[Sequence[int]], None], bodies: Bodies, neighbours: Sequence[int]
+) -> None:
+    """As `meet_later`, with no message to the other ranks. `then` is given the neighbours that agree.
+
+    Their ranks must differ from this one's by 1. Ranks that disagree can then not wait for each other in a
+    circle. A rank that sees anything amiss goes on to a round of all, which its other neighbour sees in turn.
+    """
+    global _unsettled
+    settle()
+    source = caller()
+    signature = digest.signature(doing, source)
+    link.post(signature, 0, bodies, neighbours)
+
+    def conclude() -> None:
+        headers = link.collect_from(neighbours)
+        then(agreeing := [p for p, h in headers.items() if h.signature == signature and not h.is_for_all])
+        if len(agreeing) == len(neighbours):
+            return
+        if world.is_led and (gone := sorted(set(neighbours) - set(headers))):
+            raise link.lost(gone)
+        for peer in sorted(peer for peer, header in headers.items() if header.ready == RAISED):
+            raise announce(exceptions.unpack(link.body(peer), peer))
+        link.post(signature, 0, {})
+        _disagree(link, link.collect(), digest.account(doing, source))
+
+    _unsettled = conclude
+    if not link.absent(neighbours):
+        settle()
+
+
 def settle() -> None:
-    """Finish the round that `meet_later` or `cast_vote` left open, if any."""
+    """Finish the round that was left open, if any."""
     global _unsettled
     conclude, _unsettled = _unsettled, None
     if conclude is not None:

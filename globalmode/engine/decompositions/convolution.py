@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from globalmode.boxing.halos import Span
+from globalmode.comm import world
 from globalmode.engine.decompositions.helpers import assembled
 from globalmode.engine.decompositions.windows import (
     Windows,
@@ -22,6 +23,7 @@ from globalmode.tensor.pieces import piece_in
 from globalmode.tensor.spec import make_spec
 
 aten = torch.ops.aten
+_forward = aten.convolution.default
 
 
 class _Convolution(Windows):
@@ -47,6 +49,34 @@ class _Convolution(Windows):
         self.length = (high - low - 1) * stride + reach + 1 if is_transposed else self.stop - self.start
         padding, extra = (with_value(values, axis, count, 0) for values in (padding, extra or [0]))
         self.settings = strides, padding, dilation, is_transposed, extra, groups
+        self.stride, self.reach = stride, reach
+
+    def of_piece_first(self, piece: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+        """Convolve the piece while the halos travel, with zeros in their place, and then redo its edges.
+
+        That spares a copy of the piece, but reads the weights again for each edge. None if that costs more,
+        or if the piece does not give just this rank's rows.
+        """
+        strides, padding, dilation, is_transposed, extra, groups = self.settings
+        if self.is_idle or is_transposed or self.halos.is_local or piece.numel() <= weight.numel():
+            return None
+        dim, stride, window, (low, high) = self.dim, self.stride, self.reach + 1, self.halos.span
+        begin, end = (self.source.layout.region(world.rank()) or ())[dim]
+        above, below = begin - low, max(high - end, 0)
+        top, bottom = -(-above // stride) * (begin > 0), -(-below // stride) * (end < self.x.shape[dim])
+        fits = above >= 0 and (end - begin + 2 * above - window) // stride + 1 == self.length
+        if not fits or 2 * (top + bottom) > self.length:
+            return None
+        wait, padding = self.halos.fetch(piece), with_value(padding, dim - 2, piece.ndim - 2, above)
+        try:
+            rows: Tensor = _forward(piece, weight, bias, strides, padding, dilation, False, extra, groups)
+        finally:
+            parts = wait()
+        for first, count in (0, top), (self.length - bottom, bottom):
+            if count:
+                edge = self.halos.rows(piece, parts, first * stride, (first + count - 1) * stride + window)
+                rows.narrow(dim, first, count).copy_(_forward(edge, weight, bias, *self.settings))
+        return rows
 
 
 def _cut(x: Tensor, weight: Tensor) -> int | None:
@@ -56,12 +86,15 @@ def _cut(x: Tensor, weight: Tensor) -> int | None:
 @decomposes("convolution")
 def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Any:
     dim = _cut(x, weight)
-    if dim is None or (meta := results_of(aten.convolution.default, (x, weight, bias, *settings))) is None:
+    if dim is None or (meta := results_of(_forward, (x, weight, bias, *settings))) is None:
         return NotImplemented
     plan = _Convolution(x, dim, weight, meta.shape, settings)
     plan.record_work(count_flops(x, weight, settings))
-    given = plan.block(), whole_on(weight, plan.source), None if bias is None else whole_on(bias, plan.source)
-    rows = None if plan.is_idle else aten.convolution.default(*given, *plan.settings)
+    piece = piece_in(x, plan.source)
+    weights = whole_on(weight, plan.source), None if bias is None else whole_on(bias, plan.source)
+    if (rows := plan.of_piece_first(piece, *weights)) is None:
+        block = plan.halos.block(piece)
+        rows = None if plan.is_idle else _forward(block, *weights, *plan.settings)
     return plan.result(rows, plan.first, meta)
 
 

@@ -82,7 +82,8 @@ def group_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, *settings:
     else:
         own = piece.new_empty(layouts.apart.layout.piece_shape(world.rank()), dtype=wide)
     if (everyone := reshard(own, layouts.apart, layouts.shared)).numel():
-        variance, mean = joined_moments(*everyone.unbind(-1), own.new_tensor(layouts.shares)[:, None], [1])
+        shares = own.new_tensor(layouts.shares)[:, None]
+        variance, mean = joined_moments(everyone[..., 0], everyone[..., 1], shares, [1])
         mean, rstd = mean.squeeze(1), variance.add_(eps).rsqrt_().squeeze(1)
     if has_elements:
         assert output is not None and mean is not None and rstd is not None
