@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from globalmode.boxing.halos import Span
-from globalmode.comm import world
+from globalmode.comm import tracing, world
 from globalmode.engine.decompositions.helpers import assembled
 from globalmode.engine.decompositions.windows import (
     Windows,
@@ -89,7 +89,8 @@ def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) 
     if dim is None or (meta := results_of(_forward, (x, weight, bias, *settings))) is None:
         return NotImplemented
     plan = _Convolution(x, dim, weight, meta.shape, settings)
-    plan.record_work(count_flops(x, weight, settings))
+    if tracing.listeners:
+        plan.record_work(count_flops(x, weight, settings))
     piece = piece_in(x, plan.source)
     weights = whole_on(weight, plan.source), None if bias is None else whole_on(bias, plan.source)
     if (rows := plan.of_piece_first(piece, *weights)) is None:

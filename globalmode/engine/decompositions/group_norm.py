@@ -62,36 +62,43 @@ def _layouts(source: Layout, dim: int, groups: int) -> _Layouts:
     )
 
 
+def _for_kernel(piece: Tensor) -> Tensor:
+    """Only the CPU's kernel takes channels last, which it tells by the strides."""
+    is_last = piece.ndim > 3 and piece.movedim(1, -1).is_contiguous() and 1 not in piece.shape[1:]
+    return piece if is_last and piece.is_cpu and piece.ndim < 6 else piece.contiguous()
+
+
 @decomposes("native_group_norm")
 def group_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, *settings: Any) -> Any:
-    """It works on pieces throughout: as global ops, its many small steps take longer than the large ones."""
+    """Each piece is normalised by its own moments, and then corrected. The variances include `eps`.
+
+    This works on pieces throughout: as global ops, its many small steps take longer than the large ones.
+    """
     dim, op = _cut(x), aten.native_group_norm.default
     if dim is None or (metas := results_of(op, (x, weight, bias, *settings))) is None:
         return NotImplemented
     (groups, eps), wide, source = settings[3:], accumulator(x.dtype), sharding_of(x)
     layouts, piece = _layouts(source.layout, dim, groups), piece_in(x, source)
-    gain, offset = (None if t is None else whole_on(t, source) for t in (weight, bias))
+    gain, offset = (None if t is None else whole_on(t, source).reshape(groups, -1) for t in (weight, bias))
     output = mean = rstd = None
-    if has_elements := piece.numel() > 0:  # Two passes are several times quicker than `var_mean`.
-        grouped = piece.unflatten(1, (groups, -1))
-        dims = list(range(2, grouped.ndim))
-        own_mean = grouped.mean(dims, True, dtype=wide)
-        output = grouped - own_mean
-        variance = torch.linalg.vector_norm(output, 2, dims).square_().div_(grouped[0, 0].numel())
-        own = torch.stack([variance, own_mean.view(variance.shape)], -1).unsqueeze(1)
+    if piece.numel():
+        own_eps = max(eps, 1e-12)  # One piece may be constant, although the whole is not.
+        sizes = *piece.shape[:2], piece[0, 0].numel()
+        output, own_mean, own_rstd = op(_for_kernel(piece.to(wide)), None, None, *sizes, groups, own_eps)
+        own = torch.stack([own_rstd.pow(-2).add_(eps - own_eps), own_mean], -1).unsqueeze(1)
     else:
         own = piece.new_empty(layouts.apart.layout.piece_shape(world.rank()), dtype=wide)
     if (everyone := reshard(own, layouts.apart, layouts.shared)).numel():
         shares = own.new_tensor(layouts.shares)[:, None]
         variance, mean = joined_moments(everyone[..., 0], everyone[..., 1], shares, [1])
-        mean, rstd = mean.squeeze(1), variance.add_(eps).rsqrt_().squeeze(1)
-    if has_elements:
-        assert output is not None and mean is not None and rstd is not None
-        scale = rstd.unsqueeze(2) if gain is None else rstd.unsqueeze(2) * gain.reshape(groups, -1)
-        shift = (own_mean.view(mean.shape) - mean).unsqueeze(2) * scale
-        shift = shift if offset is None else shift + offset.reshape(groups, -1)
-        shape = *scale.shape, *[1] * (x.ndim - 2)
-        output = torch.addcmul(shift.view(shape), output, scale.view(shape), out=output).flatten(1, 2)
+        mean, rstd = mean.squeeze(1), variance.rsqrt_().squeeze(1)
+    if output is not None and mean is not None and rstd is not None:
+        scale, shift = (rstd / own_rstd).unsqueeze(2), ((own_mean - mean) * rstd).unsqueeze(2)
+        if gain is not None:
+            scale, shift = scale * gain, shift * gain
+        shift = shift if offset is None else shift + offset
+        to_space = (..., *[None] * (x.ndim - 2))
+        output.unflatten(1, (groups, -1)).mul_(scale[to_space]).add_(shift[to_space])
     return tuple(
         assembled(None if value is None else value.to(meta.dtype), sharding, meta.dtype, meta.stride)
         for value, sharding, meta in zip(

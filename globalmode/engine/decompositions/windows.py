@@ -6,6 +6,7 @@ connections need.
 
 import math
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
@@ -49,7 +50,7 @@ def cut_in_space(x: Tensor, ndim: int, *, mixes_channels: bool = False) -> int |
 
 def results_of(op: Op, args: Args) -> Any:
     """The op's result with a `ResultMeta` for each tensor, or None if torch would refuse the arguments."""
-    key: list[Any] = [op, _torch.kernel_choices()]
+    key: list[Any] = [id(op), _torch.kernel_choices()]
     tensors: list[Any] = []
     describe_into(key, args, tensors, any_number=False)
     if (frozen := tuple(key)) not in _RESULTS:
@@ -72,12 +73,9 @@ class Windows:
     def __init__(self, x: Tensor, dim: int, shape: Sequence[int], needs: Callable[[int, int], Span]) -> None:
         self.x, self.dim, self.source = x, dim, sharding_of(x)
         layout = self.source.layout
-        others = {other: extents for other, extents in layout.cuts.items() if other != dim}
-        self.target = Sharding(Layout.of(layout.placement, layout.sbp, shape, others))
+        self.target, (self.start, self.stop), self.is_idle = _even(layout, dim, tuple(shape), world.rank())
         rows = pairwise(self.target.layout.starts[dim])
         self.halos = halos_for(layout, dim, tuple(needs(*own) if own[0] < own[1] else (0, 0) for own in rows))
-        self.start, self.stop = (self.target.layout.region(world.rank()) or [(0, 0)] * x.ndim)[dim]
-        self.is_idle = 0 in self.target.layout.piece_shape(world.rank())
 
     def block(self) -> Tensor:
         """The rows of `x` that this rank needs, from `halos.span[0]` on. A collective."""
@@ -101,6 +99,18 @@ class Windows:
         own, total = math.prod(layout.piece_shape(world.rank())), math.prod(layout.shape)
         is_split = any(max(extents) < sum(extents) for extents in layout.cuts.values())
         tracing.record_work(flops, flops * own // total, is_split)
+
+
+@lru_cache(maxsize=1024)
+def _even(source: Layout, dim: int, shape: tuple[int, ...], rank: int) -> tuple[Sharding, Span, bool]:
+    """The result's sharding, the rank's rows of it, and whether its piece is empty."""
+    others = {other: extents for other, extents in source.cuts.items() if other != dim}
+    layout = Layout.of(source.placement, source.sbp, shape, others)
+    return (
+        Sharding(layout),
+        (layout.region(rank) or [(0, 0)] * len(shape))[dim],
+        0 in layout.piece_shape(rank),
+    )
 
 
 def whole_on(weight: Tensor, ranks_of: Sharding) -> Tensor:
