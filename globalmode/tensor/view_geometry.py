@@ -149,7 +149,8 @@ def _as_two_and_as_one(
     inner = _BaseSplit((1,), cuts[-1].bounds[parts], cuts[-1].bounds[: parts + 1])
     outer = _BaseSplit((0,), samples * inner.period, tuple(at * inner.period for at in range(samples + 1)))
     both = _BaseSplit((0, 1), outer.period, tuple(accumulate(inner.sizes * samples, initial=0)))
-    return ([outer, inner], [both]) if cuts in ([outer, inner], [both]) else None
+    is_cut = max(inner.sizes) < inner.period
+    return ([outer, inner], [both]) if is_cut and cuts in ([outer, inner], [both]) else None
 
 
 def _are_samples_and_parts(rows: dict[int, _ViewSplit], shape: Ints) -> bool:

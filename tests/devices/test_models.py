@@ -12,7 +12,7 @@ from torch import nn
 
 import globalmode as gm
 from globalmode import global_mode, sbp
-from tests.devices import on_devices
+from tests.devices import on_devices, on_gpus
 from tests.gpu import ranks
 from tests.kernels import models
 from tests.simulated_device import watch
@@ -150,3 +150,20 @@ def test_stable_diffusion_on_the_device(block, prompts):
 @pytest.mark.parametrize("check", ranks.CHECKS)
 def test_what_the_gpu_tests_ask_of_two_ranks(check):
     check("sim")
+
+
+@on_gpus(4)
+def test_halos_and_moments_pass_between_gpus():
+    net = torch.nn.Sequential(
+        *(
+            layer
+            for _ in range(3)
+            for layer in (torch.nn.Conv2d(2, 2, 3, padding=1), torch.nn.GroupNorm(1, 2))
+        )
+    )
+    x = torch.randn(1, 2, 16, 5)
+    expected = net(x)
+    with gm.global_mode(within_samples=True), gm.trace() as log:
+        actual = net.to("cuda")(x.to("cuda")).cpu()
+    torch.testing.assert_close(gm.gather(actual), expected, atol=1e-4, rtol=1e-4)
+    assert log.own_flops * 4 == log.flops and "halo" in {collective.name for collective in log.collectives}

@@ -103,8 +103,8 @@ def test_unasked_only_large_work_is_cut_and_a_cache_is_gathered_once():
                 actual = net(ids[:, 1:2], past_key_values=cache).logits
     same(actual, expected)
     assert not short.collectives and not later.collectives
-    assert tally.own_flops * 2 == tally.flops
-    assert "LlamaForCausalLM</td><td>by tokens, over 2 ranks; by heads, for attention" in render("", [tally])
+    assert tally.own_flops < 0.6 * tally.flops  # The narrow layers for keys and values stay whole.
+    assert "LlamaForCausalLM</td><td>by tokens, over 2 ranks; by attention heads" in render("", [tally])
 
 
 @on_ranks(2)

@@ -86,7 +86,7 @@ def _cut(x: Tensor, weight: Tensor) -> int | None:
 @decomposes("convolution")
 def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Any:
     dim = _cut(x, weight)
-    if dim is None or (meta := results_of(_forward, (x, weight, bias, *settings))) is None:
+    if dim is None or (meta := results_of(aten.convolution.default, (x, weight, bias, *settings))) is None:
         return NotImplemented
     plan = _Convolution(x, dim, weight, meta.shape, settings)
     if tracing.listeners:
