@@ -11,10 +11,9 @@ import torch.nn.functional as F
 from diffusers import FluxTransformer2DModel, UNet2DConditionModel
 from torch.utils.flop_counter import FlopCounterMode
 
-from globalmode import sbp
 from globalmode.boxing import plan
-from globalmode.layouts import Layout, Placement
-from globalmode.mode import within_samples
+from globalmode.layouts import Placement
+from globalmode.mode.within_samples import HeavyCall, evenly
 
 FLOPS, LATENCY, BYTES_PER_ELEMENT = 400e12, 100e-6, 2
 BANDWIDTHS = {"NVLink": 300e9, "PCIe": 25e9}
@@ -55,42 +54,50 @@ class Calls(torch.overrides.TorchFunctionMode):
         return result
 
 
-def sent(tensor, ranks, source, target):
-    layouts = (Layout.of(Placement("cpu", range(ranks)), [each], tensor.shape) for each in (source, target))
-    return plan(*layouts).elements_sent(0)
-
-
-def cost(func, args, ranks):
-    """The busiest rank's share of the call's arithmetic, and the elements it sends in each collective."""
-    x, batch = args[0], within_samples.share(len(args[0]), ranks)
+def way_of(func, args, home, is_asked):
+    x = args[0]
+    call = HeavyCall(F.conv2d if func is F.group_norm else func, args, x, home, is_asked, may_use_grid=True)
     if func is F.scaled_dot_product_attention:
-        if within_samples.is_left_alone(x, ranks):
-            return batch, []
-        heads, tokens = sbp.split(1), sbp.split(2)
-        if within_samples.goes_by_heads(*args[:3], ranks, is_causal=False, has_rule_by_queries=True):
-            swaps = [sent(each, ranks, tokens, heads) for each in args[:3]]
-            return within_samples.share(x.shape[1], ranks), [*swaps, sent(x, ranks, heads, tokens)]
-        return within_samples.share(x.shape[2], ranks), [
-            sent(t, ranks, tokens, sbp.broadcast) for t in args[1:3]
-        ]
-    parts = within_samples.part_dims(F.conv2d if func is F.group_norm else func, x)
-    if (dim := within_samples.choose(x, 0, len(x), parts, ranks)) is None:
-        return batch, []
-    halo = x.numel() // x.shape[dim] * (args[1].shape[dim] - 1) if func is F.conv2d else 0
-    messages = [2 * len(x) * args[1] * (ranks - 1)] if func is F.group_norm else [halo] * bool(halo)
-    return within_samples.share(x.shape[dim], ranks), messages
+        return call.for_attention(*args[1:3], is_causal=False, has_rule_by_queries=True)
+    return call.for_layer(0, len(x))
 
 
-print(f"| model | GPUs | collectives | MB sent by a rank | {' | '.join(BANDWIDTHS)} |\n|{'---|' * 6}")
+def cost(func, args, home):
+    """The busiest rank's share of the call's arithmetic, and the elements it sends in each collective."""
+    x, ranks, way = args[0], len(home.flat), way_of(func, args, home, is_asked=True)
+
+    def sent(tensor, source, target):
+        layouts = (evenly(home, tuple(tensor.shape), dim, way.groups).layout for dim in (source, target))
+        return plan(*layouts).elements_sent(0)
+
+    parts = ranks // way.groups
+    if way.dim is None or func is F.linear:
+        return way.share, []
+    if func is F.group_norm:
+        return way.share, [4 * args[1] * (parts - 1)]  # two float32 moments for each group
+    if func is F.conv2d:
+        row = x.numel() // way.groups // x.shape[way.dim]
+        return way.share, [row * min(parts - 1, 2)] * (args[1].shape[way.dim] > 1)
+    if way.dim == 1:
+        return way.share, [*(sent(each, 2, 1) for each in args[:3]), sent(x, 1, 2)]
+    return way.share, [sent(each, 2, None) for each in args[1:3]]
+
+
+print(f"| model | GPUs | collectives | MB sent by a rank | {' | '.join(BANDWIDTHS)} | cut unasked |")
+print("|---" * 7 + "|")
+torch.set_default_dtype(torch.bfloat16)
 for name, step in {"Flux": flux, "SDXL": sdxl}.items():
     with torch.device("meta"), torch.no_grad(), Calls() as calls:
         step()
     alone = sum(flops for *_, flops in calls.seen) / FLOPS
     for ranks in 2, 4, 8, 16, 32, 64:
-        costs = [(flops, *cost(func, args, ranks)) for func, args, flops in calls.seen]
+        home = Placement("cpu", range(ranks))
+        unasked = any(way_of(func, args, home, False).dim is not None for func, args, _ in calls.seen)
+        costs = [(flops, *cost(func, args, home)) for func, args, flops in calls.seen]
         messages = [elements * BYTES_PER_ELEMENT for *_, each in costs for elements in each]
         fixed = sum(flops * share for flops, share, _ in costs) / FLOPS + len(messages) * LATENCY
         speedups = " | ".join(
             f"{alone / (fixed + sum(messages) / rate):.1f}x" for rate in BANDWIDTHS.values()
         )
-        print(f"| {name} | {ranks} | {len(messages)} | {sum(messages) / 1e6:,.0f} | {speedups} |")
+        traffic = f"{len(messages)} | {sum(messages) / 1e6:,.0f}"
+        print(f"| {name} | {ranks} | {traffic} | {speedups} | {'yes' if unasked else 'no'} |")

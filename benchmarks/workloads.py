@@ -279,7 +279,7 @@ def one_sample(name, model, call):
             return gm.gather(plain())
 
     model.eval()
-    return Workload(f"one sample: {name}", {BUSY: plain, OURS: ours}, rounds=7, tolerance=1e-3)
+    return Workload(f"one sample: {name}", {BUSY: plain, OURS: ours}, rounds=11, tolerance=1e-3)
 
 
 def one_flux():
@@ -301,9 +301,11 @@ def one_flux():
     return work
 
 
-def one_unet():
-    model, inputs = tiny_models.unet((128, 256), 64), (torch.randn(1, 4, 64, 64), 10, torch.randn(1, 77, 32))
-    return one_sample("a UNet, 64x64 latents", model, lambda net: net(*inputs).sample)
+def one_unet(*widths):
+    model, inputs = tiny_models.unet(widths, 64), (torch.randn(1, 4, 64, 64), 10, torch.randn(1, 77, 32))
+    return one_sample(
+        f"a UNet, {widths[0]}/{widths[1]} wide, 64x64 latents", model, lambda net: net(*inputs).sample
+    )
 
 
 def one_decoder():
@@ -339,7 +341,8 @@ WORKLOADS = {
     "generate": generate,
     **{f"resnet{count}": functools.partial(resnet, count) for count in (1, 4, 16)},
     "one-flux": one_flux,
-    "one-unet": one_unet,
+    "one-unet": functools.partial(one_unet, 320, 640),
+    "one-narrow-unet": functools.partial(one_unet, 128, 256),
     "one-decoder": one_decoder,
     "one-prompt": functools.partial(one_prompt, 512, 2048),
     "one-small": functools.partial(one_prompt, 128, 256),

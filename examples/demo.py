@@ -1,4 +1,4 @@
-"""`make demo`: sample pictures in one process and then on all ranks, and compare time and pixels."""
+"""`make demo`: sample a batch and then a single picture on all ranks, and compare with one process."""
 
 import time
 from pathlib import Path
@@ -12,7 +12,7 @@ from diffusers import DDIMPipeline
 import globalmode as gm
 from globalmode.script import once
 
-IMAGES, STEPS, PICTURE = 16, 20, Path("out/demo.png")
+STEPS = 20
 
 
 def download() -> None:
@@ -32,32 +32,40 @@ def load() -> DDIMPipeline:
     return pretrained()
 
 
-def sample(pipe: DDIMPipeline, label: str, steps: int = STEPS) -> tuple[np.ndarray, float]:
+def sample(pipe: DDIMPipeline, count: int, label: str, steps: int = STEPS) -> tuple[np.ndarray, float]:
     pipe.set_progress_bar_config(desc=label, disable=not label)
-    start = time.perf_counter()
-    images = pipe(
-        IMAGES, torch.Generator().manual_seed(0), num_inference_steps=steps, output_type="np"
-    ).images
+    start, generator = time.perf_counter(), torch.Generator().manual_seed(0)
+    images = pipe(count, generator, num_inference_steps=steps, output_type="np").images
     return images, time.perf_counter() - start
 
 
-def main() -> None:
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    pipe = load().to(device)
+def compare(pipe: DDIMPipeline, count: int, side: int, picture: Path) -> None:
+    print(f"\n{count} picture{'s' * (count > 1)} of {side} x {side} pixels")
+    pipe.unet.register_to_config(sample_size=side)
     with gm.global_mode():
-        sample(pipe, "", steps=1)  # warms up the kernels for both sides
-        images, together = sample(pipe, f"{gm.world_size()} ranks")
+        sample(pipe, count, "", steps=1)  # warms up the kernels for both sides
+        images, together = sample(pipe, count, f"{gm.world_size()} ranks")
 
     if gm.rank() == 0:
-        save_grid(pipe.numpy_to_pil(images), PICTURE)
-        expected, alone = sample(pipe, "one process")
-        each = f"{torch.get_num_threads()} thread(s)" if device == "cpu" else torch.cuda.get_device_name()
+        save_grid(pipe.numpy_to_pil(images), picture)
+        expected, alone = sample(pipe, count, "one process")
+        each = (
+            torch.cuda.get_device_name()
+            if pipe.unet.device.type == "cuda"
+            else f"{torch.get_num_threads()} thread(s)"
+        )
         print(f"one process {alone:.1f} s, {gm.world_size()} ranks {together:.1f} s, each with {each}")
         print(f"speed-up: {alone / together:.2f}x")
-        print(
-            f"largest difference from one process: {np.abs(images - expected).max():.1e} (pixels are 0 to 1)"
-        )
-        print(f"picture: {PICTURE}")
+        difference = np.abs(images - expected).max()
+        print(f"largest difference from one process: {difference:.1e} (pixels are 0 to 1)")
+        print(f"picture: {picture}")
+
+
+def main() -> None:
+    pipe = load().to("cuda" if torch.cuda.is_available() else "cpu")
+    compare(pipe, 16, 32, Path("out/demo.png"))
+    # One picture is cut by rows. The model has only seen small ones, so a large one is a collage.
+    compare(pipe, 1, 96, Path("out/demo_one.png"))
 
 
 if __name__ == "__main__":

@@ -23,7 +23,10 @@ from globalmode.tensor.metadata import is_stored, spec_of
 from globalmode.tensor.sharding import Sharding
 
 _COLLECTIVES_PER_LAYER = 10
-"""What a layer of a split sample costs in latency, with the host's time for its lighter ops."""
+"""What a layer of a split sample costs in latency, with the host's time for its lighter ops.
+
+A convolution counts double: it comes with a halo and a norm over space, and smaller ones usually follow.
+"""
 _FEWEST_PLACES = 64
 """With fewer tokens or pixels on a rank, the time goes into reading weights, which no cut shortens."""
 
@@ -150,7 +153,8 @@ class HeavyCall:
         own = share(self.input.shape[dim], self._ranks // groups) / groups
         if self._is_cut_within:
             return Way(own, CLOSE, 1, 0, dim, groups)
-        return Way(own, CLOSE, _COLLECTIVES_PER_LAYER, self.input.nbytes / self._ranks, dim, groups)
+        collectives = _COLLECTIVES_PER_LAYER * (1 + (self.func in _CONVOLUTIONS))
+        return Way(own, CLOSE, collectives, self.input.nbytes / self._ranks, dim, groups)
 
     def _decide(self, ways: Sequence[Way]) -> Way:
         work: int | None = None
