@@ -36,6 +36,8 @@ def sbp_tuple(sbp: object, placement: Placement) -> tuple[Sbp, ...]:
             raise LayoutError(
                 f"{entry!r} is not an sbp. Use sbp.split(dim), sbp.broadcast or sbp.partial_sum."
             )
+    if len(entries) == 1 and placement.is_regrouped:
+        return entries * placement.ndim
     if len(entries) != placement.ndim:
         example = ", ".join(["sbp.split(0)"] + ["sbp.broadcast"] * (placement.ndim - 1))
         raise LayoutError(

@@ -17,10 +17,12 @@ class Placement:
     ((2, 2), (1, 0))
     """
 
-    __slots__ = ("_hash", "_positions", "flat", "shape", "type")
+    __slots__ = ("_hash", "_positions", "flat", "is_regrouped", "shape", "type")
 
-    def __init__(self, type: str, ranks: Any) -> None:
+    def __init__(self, type: str, ranks: Any, is_regrouped: bool = False) -> None:
         self.type = type
+        self.is_regrouped = is_regrouped
+        """Whether `in_rows` made it. The user has not asked for its axes, and need not name both."""
         with naming("placement"):
             self.shape, self.flat = _read_grid(ranks, ranks)
         self._positions = {rank: position for position, rank in enumerate(self.flat)}
@@ -51,12 +53,12 @@ class Placement:
         return tuple(position // math.prod(self.shape[axis + 1 :]) % n for axis, n in enumerate(self.shape))
 
     def with_type(self, type: str) -> "Placement":
-        return self if type == self.type else Placement(type, self.ranks)
+        return self if type == self.type else Placement(type, self.ranks, self.is_regrouped)
 
     def in_rows(self, count: int) -> "Placement":
         """The same ranks as a grid of `count` rows."""
         length = len(self.flat) // count
-        return Placement(self.type, [self.flat[row * length :][:length] for row in range(count)])
+        return Placement(self.type, [self.flat[row * length :][:length] for row in range(count)], True)
 
     def same_ranks(self, other: "Placement") -> bool:
         return self.shape == other.shape and self.flat == other.flat
@@ -73,7 +75,7 @@ class Placement:
         return self._hash
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Placement, (self.type, self.ranks)
+        return Placement, (self.type, self.ranks, self.is_regrouped)
 
     def __repr__(self) -> str:
         return f"placement({self.type!r}, ranks={self.ranks})"

@@ -15,7 +15,12 @@ def _seeded(pipe, **options):
     for part in pipe.components.values():
         if isinstance(part, torch.nn.Module):
             part.eval()
-    return lambda: pipe(generator=torch.Generator().manual_seed(1), output_type="pt", **options)[0]
+
+    def call():
+        return pipe(generator=torch.Generator().manual_seed(1), output_type="pt", **options)[0]
+
+    call.pipe = pipe
+    return call
 
 
 def _vae(latent_channels=4, **options):

@@ -107,3 +107,23 @@ def test_guidance_with_sharded_weights():
         with gm.global_mode(within_samples=True), gm.trace() as log:
             same(step(step(latents)), expected, atol=1e-4, rtol=1e-4)
     assert log.own_flops <= 0.27 * log.flops
+
+
+@on_ranks(4, pool="no grids of the user's")
+def test_a_script_need_not_know_of_the_grid():
+    layer, x, everyone = torch.nn.Linear(3, 4), torch.randn(2, 6, 3), gm.placement("cpu")
+
+    def script(y, place):
+        flat, picked = place(torch.arange(48.0).view(2, 6, 4)), place(torch.tensor([1, 0, 1]))
+        flat[0] += y[1]
+        y[flat > 30] = 1
+        y.mul_(flat.softmax(1))
+        return y[picked], torch.cat([flat, y], 1), torch.equal(flat, y), y.argmax(1).tolist(), y.mT @ flat
+
+    with torch.no_grad():
+        expected = script(layer(x), lambda t: t)
+        with gm.global_mode(within_samples=True):
+            y = layer(x)
+            assert y.placement.ranks == GRID
+            same(y.to_global(sbp=sbp.broadcast).to_local(), y.to_global(everyone, sbp.broadcast).to_local())
+            same(script(y, lambda t: gm.to_global(t, everyone, sbp.split(0))), expected)

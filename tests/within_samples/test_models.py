@@ -125,3 +125,19 @@ def test_asking_for_it():
         is_cut(within_samples="on")
     with pytest.raises(gm.LayoutError, match=r"is for sbp\.auto"):
         is_cut(within_samples=True, sbp=sbp.split(0))
+
+
+@on_ranks(4)
+@pytest.mark.parametrize("name", ["stable_diffusion", "sd3"])
+def test_a_fused_pipeline_stays_cut(name):
+    import globalmode_kernels as gk
+
+    call, logs = built(name), []
+    with torch.no_grad():
+        expected = call()
+        for prepare in lambda pipe: None, gk.fuse:
+            prepare(call.pipe)
+            with gm.global_mode(within_samples=True, data_parallel=False), gm.trace() as log:
+                same(call(), expected, atol=2e-5, rtol=1e-4)
+            logs.append(log)
+    assert logs[1].own_flops <= 0.3 * logs[1].flops and logs[1].bytes_sent <= 1.2 * logs[0].bytes_sent

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from globalmode import GlobalTensor
 from globalmode._torch.fusion import is_any_autocast_on, weight_and_bias
 from globalmode_kernels.fusion.deferred import Deferred, Frame, Op, StrideKeepingFrame, args_of, value
 from globalmode_kernels.ops import biased_residual, cat_gelu, gated_residual, geglu, group_norm_silu
@@ -50,6 +51,8 @@ def _activated_norm(frame: Frame, normed: Any) -> Any:
 
 
 def _norm_and_silu(frame: Frame, x: Tensor, *options: Any) -> Any:
+    if isinstance(x, GlobalTensor) and any(dim > 1 for dim in x.global_layout.cuts):
+        return None  # The kernel would gather the picture. Op by op, only its moments travel.
     # The kernel keeps channels last, as torch's own does only on the CPU.
     if autocast_may_widen(x) or (_changes_strides(frame, x) and not (x.is_cpu and is_channels_last(x))):
         return None
