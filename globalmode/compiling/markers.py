@@ -19,7 +19,7 @@ from globalmode._torch import Op, compiler
 from globalmode.arguments import operands, substituted
 from globalmode.comm import world
 from globalmode.dispatch import GlobalTensor, redistribute
-from globalmode.mode import auto, moves, sources
+from globalmode.mode import auto, batches, moves, sources
 from globalmode.mode.block import Block
 from globalmode.tensor.spec import can_be_global
 
@@ -163,7 +163,7 @@ def _heavy(marking: Marking, func: Any, args: Any, kwargs: dict[str, Any]) -> An
     tensors = operands(args, kwargs)
     marked = {
         id(tensor): _mark(tensor, dim, samples, *(other.detach() for other in tensors if other is not tensor))
-        for tensor, dim, samples in auto.find_batch(func, args, kwargs)
+        for tensor, dim, samples in batches.find_batch(func, args, kwargs)
     }
     args, kwargs = substituted(args, kwargs, [marked.get(id(tensor), tensor) for tensor in tensors])
     return func(*args, **kwargs)

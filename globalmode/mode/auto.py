@@ -5,11 +5,8 @@ Only the operand that carries the samples is split here; the op's rule then slic
 Heavy work runs on the ranks of its weights if they are placed, and otherwise on the block's.
 """
 
-from collections import deque
-from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any
-from weakref import ref
 
 import torch
 import torch.nn.functional as F
@@ -25,6 +22,15 @@ from globalmode.function_traits import TRAITS, traits_of
 from globalmode.layouts import Layout, Placement, balanced
 from globalmode.layouts.spreading import Way
 from globalmode.mode import split_attention, within_samples
+from globalmode.mode.batches import (
+    HEAVY,
+    are_ordinary,
+    batch_of,
+    find_batch,
+    is_weight,
+    note_reshape,
+    samples_in,
+)
 from globalmode.mode.block import Block, thread
 from globalmode.mode.within_samples import HeavyCall
 from globalmode.sbp import split
@@ -32,105 +38,13 @@ from globalmode.tensor.metadata import is_foreign, is_stored
 from globalmode.tensor.sharding import Sharding
 from globalmode.tensor.spec import can_be_global
 
-Batch = tuple[list[Tensor], int] | None
-"""The operands that carry the samples, and along which dimension."""
-
-
-def _rows(input: Tensor, *_: Any, **__: Any) -> Batch:
-    return ([input], 0) if input.ndim > 1 and not _is_weight(input) else None
-
-
-def _images(input: Tensor, weight: Tensor, *_: Any, **__: Any) -> Batch:
-    return _rows(input) if input.ndim == weight.ndim else None
-
-
-def _tokens(
-    input: Tensor, weight: Tensor, padding_idx: Any = None, max_norm: Any = None, *_: Any, **__: Any
-) -> Batch:
-    # A vector of indices is as likely to be positions as samples, and looking it up whole is cheap.
-    return _rows(input) if max_norm is None else None
-
-
-def _product(
-    input: Tensor, other: Tensor | None = None, *_: Any, mat2: Tensor | None = None, **__: Any
-) -> Batch:
-    other = mat2 if other is None else other
-    if not isinstance(input, Tensor) or not isinstance(other, Tensor):
-        return None
-    if other.ndim > max(input.ndim, 2):
-        return _rows(other)
-    if _is_weight(input) and other.ndim == 2 and not _is_weight(other):
-        return [other], 1
-    return _rows(input)
-
-
-def _reversed_product(input: Tensor, other: Tensor) -> Batch:
-    return _product(other, input)
-
-
-def _added_product(input: Tensor, *matrices: Tensor, **named: Any) -> Batch:
-    return _product(
-        *matrices, *(named[name] for name in ("mat1", "mat2", "batch1", "batch2") if name in named)
-    )
-
-
-def _attention(query: Tensor, *_: Any, **__: Any) -> Batch:
-    return _rows(query) if query.ndim > 2 else None
-
-
-def _multi_head(query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Batch:
-    return ([query, key, value], 1) if query.ndim == 3 else None
-
-
-def _recurrent(input: Tensor, *rest: Any) -> Batch:
-    is_packed = isinstance(rest[2], list | tuple)
-    return None if is_packed or input.ndim != 3 else ([input], 0 if rest[-1] else 1)
-
-
-def _einsum(equation: Any, *given: Any) -> Batch:
-    tensors = operands(given)
-    if not isinstance(equation, str) or len(tensors) < 2:
-        return None
-    inputs, _, output = equation.replace(" ", "").partition("->")
-    lead = "..." if output.startswith("...") or not output else output[0]
-    for letters, tensor in zip(inputs.split(","), tensors):
-        if (
-            letters.startswith(lead)
-            and (lead != "..." or tensor.ndim > len(letters) - 3)
-            and not _is_weight(tensor)
-        ):
-            return [tensor], 0
-    return None
-
-
-def _is_weight(tensor: Tensor) -> bool:
-    return isinstance(tensor, torch.nn.Parameter) or isinstance(_torch.base(tensor), torch.nn.Parameter)
-
 
 def is_whole(tensor: GlobalTensor) -> bool:
     """Whether heavy work gets all of it on each rank."""
     return tensor.global_layout.is_broadcast or is_stored(tensor)
 
 
-_HEAVY: dict[Any, Callable[..., Batch]] = {
-    F.linear: _rows,
-    F.bilinear: _rows,
-    F.embedding: _tokens,
-    F.scaled_dot_product_attention: _attention,
-    F.multi_head_attention_forward: _multi_head,
-    torch.einsum: _einsum,
-    Tensor.__rmatmul__: _reversed_product,
-    **dict.fromkeys(flops.CONVOLUTIONS + flops.TRANSPOSED_CONVOLUTIONS, _images),
-    **dict.fromkeys(flops.PRODUCTS, _product),
-    **dict.fromkeys(flops.ADDED_PRODUCTS, _added_product),
-    **dict.fromkeys(flops.RECURRENT_LAYERS, _recurrent),
-    **dict.fromkeys(flops.RECURRENT_CELLS, _rows),
-}
-"""The heavy functions, each with the way to find the batch among its arguments."""
 _WITHOUT_WEIGHTS = [F.scaled_dot_product_attention, *flops.PRODUCTS, *flops.ADDED_PRODUCTS]
-
-_flattened: deque[tuple[ref[Tensor], int]] = deque(maxlen=8)
-"""The latest tensors whose first dimension was merged with others, and how many samples each holds."""
 
 
 def _reshape(block: Block, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -143,17 +57,8 @@ def _reshape(block: Block, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         result = func(*args, **kwargs)
     if source is None or _torch.is_jit_tracing():
         return result
-    if 1 < result.ndim < source.ndim and result.shape[0] > source.shape[0] > 0:
-        samples = _samples(source, 0)
-        if result.shape[0] % samples == 0:
-            _flattened.append((ref(result), samples))
+    note_reshape(source, result)
     return result
-
-
-def _samples(tensor: Tensor, dim: int) -> int:
-    rows = tensor.shape[dim]  # an in-place op may have changed it since the tensor was flattened
-    counts = (count for known, count in tuple(_flattened) if dim == 0 and known() is tensor)
-    return next((count for count in counts if rows and rows % count == 0), rows)
 
 
 def _heavy(block: Block, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -184,7 +89,7 @@ def _is_shared_out(block: Block, args: Any) -> bool:
 
 def _may_choose(block: Block, func: Any) -> bool:
     is_traced = _torch.call_context() is _torch.TRANSFORMED or _torch.is_recording()
-    return block.splits and func in _HEAVY and world.world_size() > 1 and not is_traced
+    return block.splits and func in HEAVY and world.world_size() > 1 and not is_traced
 
 
 def send_inputs(block: Block, func: Any, args: Any, kwargs: dict[str, Any]) -> stages.Copies:
@@ -217,7 +122,7 @@ def _home_in(block: Block, tensors: list[Tensor], spread: list[GlobalTensor]) ->
     assert block.placement is not None
     own = spread[0].placement if len(spread) == 1 else stages.cheapest_home(spread)
     ranks, allowed = set(own.flat), set(block.placement.flat)
-    has_weights = any(_is_weight(t) for t in tensors if not isinstance(t, GlobalTensor))
+    has_weights = any(is_weight(t) for t in tensors if not isinstance(t, GlobalTensor))
     return own if ranks == allowed or (ranks < allowed and not has_weights) else block.placement
 
 
@@ -242,10 +147,10 @@ def split_batch(
             return [
                 (t, n, _borrowed(t, _by_samples(home, t, dim, n, is_alone=is_alone))) for t, dim, n in found
             ]
-        if spread or len(home.flat) == world.world_size() or not _are_ordinary(tensors):
+        if spread or len(home.flat) == world.world_size() or not are_ordinary(tensors):
             return []
         # There is nothing to split, but one global operand keeps the work off the ranks outside the block.
-        first = [t for t in tensors if not _is_weight(t)][:1] or tensors[:1]
+        first = [t for t in tensors if not is_weight(t)][:1] or tensors[:1]
         return [
             (t, None, _borrowed(t, Sharding(Layout.whole(home.with_type(t.device.type), t.shape))))
             for t in first
@@ -267,19 +172,19 @@ def _to_cut(block: Block, func: Any, args: Any, kwargs: dict[str, Any]) -> Heavy
     if not _cuts_samples(block, func, args):
         return None
     tensors, input = operands(args, kwargs), args[func in flops.ADDED_PRODUCTS]
-    if not (isinstance(input, Tensor) and _are_ordinary(tensors)):
+    if not (isinstance(input, Tensor) and are_ordinary(tensors)):
         return None
     spread = [tensor for tensor in tensors if isinstance(tensor, GlobalTensor)]
     # A layer runs on the placement of its global weights. Any other operand can follow the input.
     is_layer = func not in _WITHOUT_WEIGHTS
-    weights = [t for t in spread if t is not input and (is_layer or _is_weight(t) or is_stored(t))]
+    weights = [t for t in spread if t is not input and (is_layer or is_weight(t) or is_stored(t))]
     assert block.placement is not None
     home = (weights or spread)[0].placement if spread else block.placement
     if not weights and home.flat == block.placement.flat:
         home = block.placement
     if len(home.flat) == 1 or any(tensor.placement.flat != home.flat for tensor in spread):
         return None
-    if any(_is_weight(t) and not is_whole(t) for t in spread):  # The user has said how to share out the work.
+    if any(is_weight(t) and not is_whole(t) for t in spread):  # The user has said how to share out the work.
         return None
     may_use_grid = not (weights or _has_gradients(tensors))
     return HeavyCall(func, args, input, home, bool(block.within_samples), may_use_grid)
@@ -297,7 +202,7 @@ def _attention_way(
     if func is not F.scaled_dot_product_attention:
         return None
     with _torch.no_torch_function():
-        if _batch(func, args, kwargs) is None or (heavy := _to_cut(block, func, args, kwargs)) is None:
+        if batch_of(func, args, kwargs) is None or (heavy := _to_cut(block, func, args, kwargs)) is None:
             return None
         try:
             way = split_attention.choose(heavy, *args, **kwargs)
@@ -315,10 +220,10 @@ def _split_parts(
     with _torch.no_torch_function():
         if (heavy := _to_cut(block, func, args, kwargs)) is None:
             return None
-        tensor, batch = heavy.input, _batch(func, args, kwargs)
+        tensor, batch = heavy.input, batch_of(func, args, kwargs)
         if batch is None or batch[0][0] is not tensor:
             return None
-        if (way := heavy.for_layer(batch[1], _samples(tensor, batch[1]))).dim is None:
+        if (way := heavy.for_layer(batch[1], samples_in(tensor, batch[1]))).dim is None:
             return None
         heavy.report(way)
         sharding = heavy.sharding(tensor, way)
@@ -338,26 +243,6 @@ def _by_samples(home: Placement, tensor: Tensor, dim: int, samples: int, *, is_a
         return within_samples.evenly(home.with_type(kind), shape, None, samples)
     within_samples.report("samples", len(home.flat))
     return between_samples(home, kind, shape, dim, samples)
-
-
-def _are_ordinary(tensors: list[Tensor]) -> bool:
-    return all(can_be_global(tensor) and not is_foreign(tensor) for tensor in tensors)
-
-
-def find_batch(func: Any, args: Any, kwargs: dict[str, Any]) -> list[tuple[Tensor, int, int]]:
-    """The operands of heavy work to split: each with its dimension, and how many samples lie along that."""
-    batch = _batch(func, args, kwargs)
-    if batch is None or not _are_ordinary(operands(args, kwargs)):
-        return []
-    tensors, dim = batch
-    return [(t, dim, _samples(t, dim)) for t in tensors] if _samples(tensors[0], dim) > 1 else []
-
-
-def _batch(func: Any, args: Any, kwargs: dict[str, Any]) -> Batch:
-    try:
-        return _HEAVY[func](*args, **kwargs)
-    except (TypeError, AttributeError, IndexError):  # the call itself will say what is wrong
-        return None
 
 
 def _borrowed(tensor: Tensor, sharding: Sharding) -> GlobalTensor:
@@ -400,5 +285,5 @@ def _counted(block: Block, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 _RESHAPES = [Tensor.view, Tensor.reshape, Tensor.flatten, torch.reshape, torch.flatten]
 
-COUNTED = dict.fromkeys(_HEAVY, _counted)
-HANDLERS = dict.fromkeys(_HEAVY, _heavy) | dict.fromkeys(_RESHAPES, _reshape)
+COUNTED = dict.fromkeys(HEAVY, _counted)
+HANDLERS = dict.fromkeys(HEAVY, _heavy) | dict.fromkeys(_RESHAPES, _reshape)

@@ -46,17 +46,15 @@ def run(
     (heads, length), target = query.shape[1:3], call.sharding(query, way)
     by_tokens = call.sharding(query, way._replace(dim=2))
     had = spec_of(query).sharding if isinstance(query, GlobalTensor) else None
-    if had is not None and (had.layout.placement, had.layout.sbp) != (
-        by_tokens.layout.placement,
-        by_tokens.layout.sbp,
-    ):
+    if had and (had.layout.placement != by_tokens.layout.placement or had.layout.sbp != by_tokens.layout.sbp):
         had = None
     if way.dim == 2:
         if had is None or busiest(had.layout.cuts) > TOLERABLE * way.share:
             query = cut(query, target)
         if is_causal and attn_mask is None:  # The kernel would count each rank's queries from 0.
-            everything = torch.ones(length, key.shape[2], dtype=torch.bool, device=query.device)
-            attn_mask, is_causal = everything.tril(), False
+            rows = torch.arange(length, device=query.device).view(-1, 1).expand(len(query), 1, -1, -1)
+            rows = cut(rows, _resized(spec_of(query).sharding, rows))  # type: ignore[arg-type]
+            attn_mask, is_causal = rows >= torch.arange(key.shape[2], device=query.device), False
         key, value = (
             cut(t, _for_all_queries(call, t, way)) if _is_apart(t, query) else t for t in (key, value)
         )
@@ -77,7 +75,11 @@ def run(
     # An even cut is left to the next layer, which may want only a slice of the tokens.
     if had is None or had == by_tokens:
         return result
-    return cut(result, had._replace(layout=replace(had.layout, shape=tuple(result.shape))))
+    return cut(result, _resized(had, result))
+
+
+def _resized(sharding: Sharding, like: Tensor) -> Sharding:
+    return sharding._replace(layout=replace(sharding.layout, shape=tuple(like.shape)))
 
 
 def _for_all_queries(call: HeavyCall, tensor: Tensor, way: Way) -> Sharding:
