@@ -16,7 +16,7 @@ from globalmode.dispatch import patches
 from globalmode.engine import commands
 from globalmode.engine.commands import Access, Sharing
 from globalmode.layouts import Layout, Placement, naming, sbp_tuple
-from globalmode.sbp import broadcast
+from globalmode.sbp import Sbp, broadcast
 from globalmode.tensor.global_tensor import GlobalTensor, versioned_with
 from globalmode.tensor.metadata import spec_of
 from globalmode.tensor.sharding import Sharding, target_layout, unpartial
@@ -103,8 +103,12 @@ def relayout(tensor: GlobalTensor, placement: Placement | None, sbp: object) -> 
     spec = spec_of(tensor)
     source = spec.layout
     with naming("to_global"):
+        if source.placement.is_regrouped and placement is None and isinstance(sbp, Sbp):
+            placement = Placement(source.placement.type, source.placement.flat)
         placement = source.placement if placement is None else checked(placement)
-        if sbp is None:
+        if sbp is None and source.placement.is_regrouped and placement.ndim == 1:
+            sbp = source.moved_to(placement).sbp
+        elif sbp is None:
             same_axes = placement.ndim == source.placement.ndim
             sbp = (broadcast,) * placement.ndim if source.is_broadcast and not same_axes else source.sbp
         target = target_layout(placement, sbp_tuple(sbp, placement), source.shape)

@@ -398,6 +398,11 @@ def digest() -> int:
     return _thread.led if world.is_led else agreement.stamp()
 
 
+def restarts() -> int:
+    """It changes with each error that has stopped the ranks' programs, perhaps at different places."""
+    return 0 if world.is_led else agreement.restarts()
+
+
 def count_as_led() -> None:
     _thread.led += 1
 

@@ -44,6 +44,8 @@ def is_whole(tensor: GlobalTensor) -> bool:
     return tensor.global_layout.is_broadcast or is_stored(tensor)
 
 
+_NAMES: dict[Any, tuple[str, ...]] = {F.scaled_dot_product_attention: ("query", "key", "value")}
+"""Those of the first arguments, where they are not a layer's."""
 _WITHOUT_WEIGHTS = [F.scaled_dot_product_attention, *flops.PRODUCTS, *flops.ADDED_PRODUCTS]
 
 
@@ -169,9 +171,12 @@ def _cuts_samples(block: Block, func: Any, args: Any) -> bool:
 
 def _to_cut(block: Block, func: Any, args: Any, kwargs: dict[str, Any]) -> HeavyCall | None:
     """The call, if its samples may be cut. Use this with torch functions off."""
+    tensors = operands(args, kwargs)
+    for name in _NAMES.get(func, ("input", "weight", "bias", "stride"))[len(args) :] if kwargs else ():
+        args = *args, kwargs.get(name, 1 if name == "stride" else None)
     if not _cuts_samples(block, func, args):
         return None
-    tensors, input = operands(args, kwargs), args[func in flops.ADDED_PRODUCTS]
+    input = args[func in flops.ADDED_PRODUCTS]
     if not (isinstance(input, Tensor) and are_ordinary(tensors)):
         return None
     spread = [tensor for tensor in tensors if isinstance(tensor, GlobalTensor)]

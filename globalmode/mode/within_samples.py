@@ -180,7 +180,7 @@ def _estimate(func: Any, input: Tensor, args: Sequence[Any]) -> tuple[int, int]:
         return 0, 0
     if func in _CONVOLUTIONS:
         stride = args[3] if len(args) > 3 and func in flops.CONVOLUTIONS else 1
-        steps = stride ** (input.ndim - 2) if isinstance(stride, int) else math.prod(stride)
+        steps = math.prod(stride if isinstance(stride, Sequence) else [stride] * (input.ndim - 2))
         places = input.numel() // input.shape[1] // max(steps, 1)
         return 2 * places * other.numel(), places
     if func is F.scaled_dot_product_attention:

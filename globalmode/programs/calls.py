@@ -70,6 +70,7 @@ class _Site:
     stays_static: bool = False
     missed: deque[Any] = field(default_factory=lambda: deque(maxlen=32))
     reason: str = ""
+    restarts: int | None = None
 
 
 class Sites(dict[Any, _Site]):
@@ -130,7 +131,12 @@ def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if len(sites) >= MOST_SITES:
             sites.clear()
         site = sites[key] = _Site()
-    if site.rest or (site.is_new and not sites.is_marked):
+    # An error stops the ranks at different calls, and so may leave their sites in different states.
+    restarts = commands.restarts()
+    if is_stale := site.restarts not in (None, restarts):
+        site = sites[key] = _Site(programs=site.programs, reads=site.reads)
+    site.restarts = restarts
+    if site.rest or is_stale or (site.is_new and not sites.is_marked):
         digest = commands.digest()
         result = function(*args, **kwargs)
         is_shared = commands.digest() != digest

@@ -125,5 +125,6 @@ def test_a_script_need_not_know_of_the_grid():
         with gm.global_mode(within_samples=True):
             y = layer(x)
             assert y.placement.ranks == GRID
-            same(y.to_global(sbp=sbp.broadcast).to_local(), y.to_global(everyone, sbp.broadcast).to_local())
+            assert y.to_global(sbp=sbp.split(0)).placement == y.to_global(everyone).placement == everyone
+            same(y.to_global(y.placement, sbp.broadcast).to_local(), gm.gather(y))
             same(script(y, lambda t: gm.to_global(t, everyone, sbp.split(0))), expected)

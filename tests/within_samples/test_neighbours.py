@@ -106,6 +106,23 @@ def test_one_ranks_error_is_raised_by_the_leader(rank, width):
     check_failure(rank, width)
 
 
+@on_ranks(4)
+def test_a_module_can_be_called_again_after_only_some_ranks_finished_its_first_call():
+    class Net(torch.nn.Module):
+        def forward(self, x):
+            return layers(x, 2)
+
+    def fail():
+        raise torch.OutOfMemoryError("no room")
+
+    net, x = Net(), spread(picture(), sbp.split(2))
+    with gm.global_mode():
+        with replaced_kernel(0, fail), pytest.raises(torch.OutOfMemoryError):
+            net(x).sum().item()
+        for _ in range(3):
+            same(net(x), layers(picture(), 2))
+
+
 MISTAKES = {
     "one layer fewer": lambda x: layers(x, 2),
     "no layer": lambda x: x,

@@ -88,11 +88,13 @@ OTHERS = {
     "nearest": lambda x: F.interpolate(x, scale_factor=2),
     "nearest, uneven": lambda x: F.interpolate(x, size=(17, 5)),
     "nearest, by a fraction": lambda x: F.interpolate(x, scale_factor=1.7, mode="nearest-exact"),
+    "nearest, by four and one": lambda x: F.interpolate(x, scale_factor=(4, 1), mode="nearest-exact"),
     "bilinear": lambda x: F.interpolate(x, scale_factor=3, mode="bilinear"),
     "bicubic": lambda x: F.interpolate(x, scale_factor=2, mode="bicubic"),
     "shuffle": lambda x: F.pixel_shuffle(x, 2),
     "unshuffle": lambda x: F.pixel_unshuffle(x, 2),
     "constant": lambda x: F.pad(x, (0, 1, 3, 2), value=2.0),
+    "constant, of every dimension": lambda x: F.pad(x, (0, 0, 1, 1, 0, 0, 0, 0)),
     "reflect": lambda x: F.pad(x, (1, 1, 2, 1), mode="reflect"),
     "replicate": lambda x: F.pad(x, (4, 0, 0, 5), mode="replicate"),
 }
@@ -103,6 +105,26 @@ def test_resampling_and_padding():
     for (name, function), dim in itertools.product(OTHERS.items(), [2, 3]):
         forward, _ = compare(function, torch.randn(2, 4, 10, 8, dtype=torch.float64), dim)
         assert forward <= {"halo"}, name
+
+
+@on_ranks(3)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_nearest_resampling_rounds_as_the_kernel_for_the_whole(dtype):
+    cases = [
+        ((80, 80), {"scale_factor": 1.01}),
+        ((40, 40), {"scale_factor": 2.02}),
+        ((62, 62), {"size": 224}),
+    ]
+    cases += [
+        ((4, 8), {"size": (82, 100)}),
+        ((16, 4), {"size": (100, 82)}),
+        ((40, 30), {"scale_factor": 1.01}),
+    ]
+    for (shape, options), mode, channels in itertools.product(cases, ["nearest", "nearest-exact"], [2, 5]):
+        x = torch.randn(1, *shape, channels, dtype=dtype).movedim(-1, 1)
+        for each in x, x.contiguous():
+            resample = partial(F.interpolate, mode=mode, **options)
+            same(resample(spread(each, sbp.split(2))), resample(each), atol=0, rtol=0)
 
 
 @on_ranks(3)
@@ -158,6 +180,7 @@ def test_attention(heads, shared, mask):
     grads = torch.autograd.grad(expected.square().sum(), leaves)
     for place in lambda t: t, lambda t: spread(t, sbp.split(2)):
         with gm.global_mode(within_samples=True), gm.trace() as log:
-            actual = F.scaled_dot_product_attention(*map(place, leaves), **options)
+            named = dict(zip(["query", "key", "value"], map(place, leaves)))
+            actual = F.scaled_dot_product_attention(**named, **options)
             same([actual, *torch.autograd.grad(actual.square().sum(), leaves)], [expected, *grads])
         assert log.own_flops <= (0.34 if heads == 3 else 0.27) * log.flops and not log.fallbacks

@@ -16,7 +16,7 @@ _CURE_FOR_CONTROL = (
     "Every rank must run the same operations on global tensors, with the same arguments. Reading one "
     "(print, item, numpy, save) counts: to use a value on one rank, call gm.gather() on all ranks first. "
     "Data that differs between ranks (a process id, a clock) must enter through gm.to_global() or "
-    "gm.from_local()."
+    "gm.from_local(). A model that one rank calls alone belongs under global_mode(False)."
 )
 
 

@@ -88,6 +88,9 @@ def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) 
     dim = _cut(x, weight)
     if dim is None or (meta := results_of(aten.convolution.default, (x, weight, bias, *settings))) is None:
         return NotImplemented
+    strides, _, dilation, _, extra, _ = settings
+    if along(extra or [0], dim - 2) >= max(along(strides, dim - 2), along(dilation, dim - 2)):
+        return NotImplemented  # for torch's error
     plan = _Convolution(x, dim, weight, meta.shape, settings)
     if tracing.listeners:
         plan.record_work(count_flops(x, weight, settings))

@@ -77,6 +77,9 @@ def group_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, *settings:
     dim, op = _cut(x), aten.native_group_norm.default
     if dim is None or (metas := results_of(op, (x, weight, bias, *settings))) is None:
         return NotImplemented
+    kinds = {t.dtype for t in (weight, bias) if t is not None}
+    if not (kinds <= {x.dtype} or (x.is_cpu and kinds == {accumulator(x.dtype)})):
+        return NotImplemented  # for torch's error
     (groups, eps), wide, source = settings[3:], accumulator(x.dtype), sharding_of(x)
     layouts, piece = _layouts(source.layout, dim, groups), piece_in(x, source)
     gain, offset = (None if t is None else whole_on(t, source).reshape(groups, -1) for t in (weight, bias))

@@ -5,7 +5,7 @@ block's own ends have not touched.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -15,9 +15,10 @@ from torch import Tensor
 from globalmode._torch import Op
 from globalmode.boxing.halos import Span
 from globalmode.comm import world
-from globalmode.engine.decompositions.helpers import assembled, is_cut, sharding_of
+from globalmode.engine.decompositions.helpers import accumulator, assembled, is_cut, sharding_of
 from globalmode.engine.decompositions.windows import Windows, along, cut_in_space, results_of, with_value
 from globalmode.engine.propagation.decomposition_table import decomposes_with_op
+from globalmode.engine.propagation.results import ResultMeta
 from globalmode.layouts import Layout
 from globalmode.tensor.pieces import piece_in
 from globalmode.tensor.sharding import Sharding
@@ -62,30 +63,61 @@ def nearest(op: Op, x: Tensor, sizes: Sequence[int], *scales: float | None) -> A
     dim = cut_in_space(x, len(sizes))
     if dim is None or (meta := results_of(op, (x, sizes, *scales))) is None:
         return NotImplemented
-    axis = dim - 2
-    sources = _nearest_rows(op, x.shape[2:], tuple(sizes), scales, axis, x.device)
-    plan = Windows(x, dim, meta.shape, lambda start, stop: (sources[start], sources[stop - 1] + 1))
-    block, rows = plan.block(), None
-    if not plan.is_idle:
-        picked = torch.tensor(sources[plan.start : plan.stop]).sub_(plan.halos.span[0]).to(x.device)
-        own_sizes = with_value(sizes, axis, len(sizes), len(picked))
-        own_scales = [None if at == axis else scale for at, scale in enumerate(scales)]
-        rows = op(block.index_select(dim, picked), own_sizes, *own_scales)
-    return plan.result(rows, plan.start, meta)
+    shape, factors = x.shape[2:], [new / old for new, old in zip(sizes, x.shape[2:])]
+    if all(f >= 1 and math.log2(f).is_integer() and given in (None, f) for f, given in zip(factors, scales)):
+        return _enlarged(x, dim, meta, 0, lambda block, own_sizes: op(block, own_sizes, *scales))
+    like = (
+        min(x.shape[1], 4),
+        x.stride(1) == 1,
+        accumulator(x.dtype) if x.is_floating_point() else torch.float32,
+    )
+    sources = _nearest_sources(op, shape, tuple(sizes), scales, *like, x.device)
+    own = sources[dim - 2]
+    plan = Windows(x, dim, meta.shape, lambda start, stop: (own[start], own[stop - 1] + 1))
+    rows = plan.block()
+    for at, picked in enumerate(() if plan.is_idle else sources, 2):
+        picked = [row - plan.halos.span[0] for row in own[plan.start : plan.stop]] if at == dim else picked
+        rows = rows.index_select(at, torch.tensor(picked).to(x.device))
+    return plan.result(None if plan.is_idle else rows, plan.start, meta)
 
 
 @lru_cache(maxsize=256)
-def _nearest_rows(
-    op: Op, shape: Sequence[int], sizes: Sequence[int], scales: Sequence[Any], axis: int, device: torch.device
-) -> list[int]:
-    """The row that each of the result's comes from. Only the kernel knows how it rounds them."""
-    line = [size if at == axis else 1 for at, size in enumerate(shape)]
-    numbers = torch.arange(shape[axis], dtype=torch.float32, device=device).view(1, 1, *line)
-    own_scales = [scale if at == axis else None for at, scale in enumerate(scales)]
-    picked: list[int] = (
-        op(numbers, with_value(line, axis, len(line), sizes[axis]), *own_scales).long().flatten().tolist()
-    )
-    return picked
+def _nearest_sources(
+    op: Op,
+    shape: Sequence[int],
+    sizes: Sequence[int],
+    scales: Sequence[Any],
+    channels: int,
+    is_channels_last: bool,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> list[list[int]]:
+    """Along each axis, where each of the result's elements comes from.
+
+    Only a power of two is exact. For other factors torch has several kernels that round differently, and
+    picks one by the sizes, the strides and the dtype. So this asks it with a tensor that is alike in those.
+    """
+    probe = torch.empty(1, *shape, channels, dtype=dtype, device=device).movedim(-1, 1)
+    probe, found = probe if is_channels_last else probe.contiguous(), []
+    for axis, size in enumerate(shape):
+        probe.movedim(axis + 2, -1).copy_(torch.arange(size, dtype=dtype, device=device))
+        found.append(op(probe, sizes, *scales).movedim(axis + 2, -1)[(0,) * (len(shape) + 1)].long().tolist())
+    return found
+
+
+def _enlarged(
+    x: Tensor, dim: int, meta: ResultMeta, margin: int, resample: Callable[[Tensor, list[int]], Tensor]
+) -> Tensor:
+    """By a whole factor, for which the weights repeat with every row. They reach `margin` rows further."""
+    factor = meta.shape[dim] // (size := x.shape[dim])
+
+    def needs(start: int, stop: int) -> Span:
+        return max(start // factor - margin, 0), min((stop - 1) // factor + 1 + margin, size)
+
+    plan = Windows(x, dim, meta.shape, needs)
+    block, (low, high) = plan.block(), plan.halos.span
+    own_sizes = with_value(meta.shape[2:], dim - 2, x.ndim - 2, (high - low) * factor)
+    return plan.result(None if plan.is_idle else resample(block, own_sizes), low * factor, meta)
 
 
 def _interpolation(ops: str, margin: int) -> None:
@@ -93,21 +125,13 @@ def _interpolation(ops: str, margin: int) -> None:
     def interpolate(
         op: Op, x: Tensor, sizes: Sequence[int], align_corners: bool, *scales: float | None
     ) -> Any:
-        """By a whole factor, for which every row's weights repeat."""
         dim = cut_in_space(x, len(sizes))
         if dim is None or align_corners or (meta := results_of(op, (x, sizes, False, *scales))) is None:
             return NotImplemented
-        factor, rest = divmod(sizes[dim - 2], size := x.shape[dim])
+        factor, rest = divmod(sizes[dim - 2], x.shape[dim])
         if rest or scales[dim - 2] not in (None, factor):
             return NotImplemented
-
-        def needs(start: int, stop: int) -> Span:
-            return max(start // factor - margin, 0), min((stop - 1) // factor + 1 + margin, size)
-
-        plan = Windows(x, dim, meta.shape, needs)
-        block, (low, high) = plan.block(), plan.halos.span
-        own_sizes = with_value(sizes, dim - 2, len(sizes), (high - low) * factor)
-        return plan.result(None if plan.is_idle else op(block, own_sizes, False, *scales), low * factor, meta)
+        return _enlarged(x, dim, meta, margin, lambda block, own_sizes: op(block, own_sizes, False, *scales))
 
 
 _interpolation("upsample_linear1d.default upsample_bilinear2d.default upsample_trilinear3d.default", 1)
@@ -130,6 +154,8 @@ def shuffle(op: Op, x: Tensor, factor: int) -> Any:
 )
 def pad(op: Op, x: Tensor, widths: Sequence[int], *value: Any) -> Any:
     """The first and the last piece grow, and nothing is sent."""
+    while "constant" in op.name() and widths and not any(widths[-2:]):
+        widths = widths[:-2]
     dim = cut_in_space(x, len(widths) // 2)
     if dim is None or min(widths) < 0 or (meta := results_of(op, (x, widths, *value))) is None:
         return NotImplemented

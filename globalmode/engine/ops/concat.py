@@ -36,7 +36,7 @@ def cat(op: Op, args: Args, kwargs: Kwargs) -> Any:
     dim %= pattern.ndim
     if dim not in pattern.global_layout.cuts or len({t.device for t in tensors}) > 1:
         return compute(op, args, kwargs)
-    if dim and _is_next_token(tensors, dim):
+    if dim and pattern.ndim == 4 and _is_next_token(tensors, dim):
         return compute(op, args, kwargs)
     op_log.mark(op)
 
