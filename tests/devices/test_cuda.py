@@ -177,7 +177,7 @@ def test_a_captured_upload_reads_the_users_own_pinned_memory():
 @on_gpus(2)
 def test_a_large_weight_is_sketched_in_a_few_float32_kernels():
     weight = torch.randn(4096, 4096).bfloat16().to(world.local_device("cuda"))
-    agreement.note_tensor(weight[:2], "the first tensor")
+    agreement.note_tensor(weight[:8], "the first large tensor")
     machine.launches.clear()
     agreement.note_tensor(weight, "the weight")
     assert len(machine.launches) <= 20

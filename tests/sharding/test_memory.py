@@ -82,6 +82,7 @@ def test_running_out_of_memory_names_the_flag_where_it_would_help():
         assert "--shard-weights" in notes(lambda: stack().to("sim"))
     with capped(BYTES * 3 // 2):
         model = stack().to("sim")
-        assert "1/2 of them" in notes(lambda: model(torch.randn(4, WIDTH, device="sim")).sum().backward())
+        # Not in backward: on a device that is written in Python, an error there can abort torch.
+        assert "1/2 of them" in notes(lambda: model(torch.randn(400, WIDTH, device="sim")))
     with capped(BYTES * 200):
         assert not notes(lambda: torch.empty(BYTES * 51, device="sim"))
