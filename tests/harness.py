@@ -209,6 +209,7 @@ def _parameters(function, name):
 
 
 def _serve(rank, size, folder, pipe, is_led):
+    gc.freeze()  # Each collection would otherwise walk, and so copy, all that the server has imported.
     import faulthandler
 
     os.setpgid(0, 0)

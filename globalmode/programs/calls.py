@@ -133,7 +133,8 @@ def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         site = sites[key] = _Site()
     # An error stops the ranks at different calls, and so may leave their sites in different states.
     restarts = commands.restarts()
-    if is_stale := site.restarts not in (None, restarts):
+    is_steady = site.programs and not site.rests
+    if is_stale := not is_steady and site.restarts not in (None, restarts):
         site = sites[key] = _Site(programs=site.programs, reads=site.reads)
     site.restarts = restarts
     if site.rest or is_stale or (site.is_new and not sites.is_marked):

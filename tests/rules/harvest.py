@@ -71,7 +71,8 @@ def from_op_db():
         differentiable = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
         with warnings.catch_warnings(action="ignore"):
             torch.manual_seed(0)
-            for sample in spread(info.sample_inputs("cpu", dtype, differentiable), SAMPLES_PER_OP):
+            # `sample_inputs` would read the call stack for every sample, which takes most of the time.
+            for sample in spread(info.sample_inputs_func(info, "cpu", dtype, differentiable), SAMPLES_PER_OP):
                 # What torch itself refuses, such as an in-place op that would grow its operand, is no sample.
                 with recorder, contextlib.suppress(RuntimeError):
                     backward(info.op(sample.input, *sample.args, **sample.kwargs))
